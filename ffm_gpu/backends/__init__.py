@@ -1,0 +1,46 @@
+"""Choose the backend that a `device` names."""
+
+import re
+import warnings
+from functools import cache
+from pathlib import Path
+from shutil import which
+
+from ffm_gpu.backends.contract import Backend
+from ffm_gpu.backends.reference import ReferenceBackend
+from ffm_gpu.errors import DeviceError, SettingError
+from ffm_gpu.threads import count_threads
+
+
+def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = False) -> Backend:
+    """Open "auto", "cuda", "cuda:N", "cpu" or "reference". Only "auto" falls back."""
+    # Numba and CuPy are slow to import, so each waits until its device is asked for.
+    if device == "auto":
+        device = _choose_device()
+    if device == "reference":
+        return ReferenceBackend()
+    if device == "cpu":
+        from ffm_gpu.backends.cpu import CpuBackend
+
+        return CpuBackend(count_threads(n_jobs))
+    if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
+        from ffm_gpu.backends.cuda import CudaBackend
+
+        return CudaBackend(int(match[1]) if match[1] else None, deterministic)
+    raise SettingError(f"device is {device!r}; use 'auto', 'cuda', 'cuda:N', 'cpu' or 'reference'.")
+
+
+@cache
+def _choose_device() -> str:
+    if not _has_nvidia_driver():
+        return "cpu"
+    try:
+        open_backend("cuda")
+    except DeviceError as error:
+        warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=2)
+        return "cpu"
+    return "cuda"
+
+
+def _has_nvidia_driver() -> bool:
+    return Path("/dev/nvidiactl").exists() or which("nvidia-smi") is not None

@@ -1,0 +1,233 @@
+"""Validated rows, with their labels and sample weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, as_array, beside, first, move, namespace
+from ffm_gpu.errors import DataError
+from ffm_gpu.rows import Rows, arrange, running_total
+
+Entry = tuple[int, int, float]
+
+_INT32_END, _INT64_END = 2**31, 2**63
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Rows of `(field, feature, value)` entries. Build one with a `from_*` method.
+
+    A Dataset lies where its feature ids lay, on the host or on a GPU. It shares memory with the
+    arrays that it was built from wherever their type allows, so leave those unchanged.
+
+    Attributes
+    ----------
+    labels : array of shape (n_rows,), or None
+        Classes as -1/+1 or in [0, 1], or regression targets.
+    weights : array of shape (n_rows,), or None
+        How much each row counts in a loss.
+    source : str
+        What error messages call these rows, such as a file's name.
+    """
+
+    rows: Rows
+    labels: Array | None = None
+    weights: Array | None = None
+    source: str = "data"
+
+    @classmethod
+    def from_rows(
+        cls, rows: Iterable[Iterable[Entry]], labels: Any = None, weights: Any = None
+    ) -> "Dataset":
+        """Build from lists of `(field, feature, value)`. The other methods are much faster."""
+        columns: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
+        lengths: list[int] = []
+        for row in rows:
+            start = len(columns[0])
+            try:
+                for field, feature, value in row:
+                    columns[0].append(field)
+                    columns[1].append(feature)
+                    columns[2].append(value)
+            except (TypeError, ValueError):
+                raise DataError(
+                    f"row {len(lengths)}: got {row!r:.80}; write a list of (field, feature, value)."
+                ) from None
+            lengths.append(len(columns[0]) - start)
+        offsets = running_total(np.array(lengths, dtype=np.int64))
+        return cls.from_entries(offsets, *columns, labels=labels, weights=weights)
+
+    @classmethod
+    def from_ids(
+        cls, ids: Any, labels: Any = None, weights: Any = None, *, values: Any = None
+    ) -> "Dataset":
+        """Build from one feature per field: the fastest form.
+
+        `ids` has the shape (n_rows, n_fields) and comes from NumPy, CuPy or any DLPack library.
+        Ids are global: two fields that use one id share that feature. `values` has the same
+        shape, and defaults to ones.
+        """
+        ids = _numbers(ids, "ids")
+        if ids.ndim != 2:
+            raise DataError(f"ids has the shape {ids.shape}; pass (n_rows, n_fields).")
+        with beside(ids) as xp:
+            place = Rows(ids)
+            if values is not None:
+                values = _values(_shaped(values, "values", ids.shape, xp), place)
+            rows = Rows(_ids(ids, "feature", place, _INT64_END), values)
+            return cls._labelled(rows, labels, weights)
+
+    @classmethod
+    def from_csr(
+        cls, matrix: Any, fields: Any, labels: Any = None, weights: Any = None
+    ) -> "Dataset":
+        """Build from a SciPy or CuPy sparse matrix. Column `j` is feature `j`, in `fields[j]`."""
+        if not hasattr(matrix, "tocsr"):
+            raise DataError(f"got a {type(matrix).__name__}; pass a SciPy or CuPy sparse matrix.")
+        matrix = matrix.tocsr()
+        with beside(matrix.indices) as xp:
+            fields = _shaped(fields, "fields", (matrix.shape[1],), xp)
+            entries = (matrix.indptr, fields[matrix.indices], matrix.indices, matrix.data)
+            return cls.from_entries(*entries, labels=labels, weights=weights)
+
+    @classmethod
+    def from_entries(
+        cls,
+        offsets: Any,
+        fields: Any,
+        features: Any,
+        values: Any,
+        labels: Any = None,
+        weights: Any = None,
+    ) -> "Dataset":
+        """Build from flat arrays, of which row `r` owns `offsets[r]:offsets[r + 1]`."""
+        features = _numbers(features, "features")
+        shape = (features.size,)
+        with beside(features) as xp:
+            offsets = _offsets(offsets, features.size, xp)
+            place = Rows(features, offsets=offsets)
+            rows = arrange(
+                offsets,
+                _ids(_shaped(fields, "fields", shape, xp), "field", place, _INT32_END),
+                _ids(_shaped(features, "features", shape, xp), "feature", place, _INT64_END),
+                _values(_shaped(values, "values", shape, xp), place),
+            )
+            return cls._labelled(rows, labels, weights)
+
+    @classmethod
+    def _labelled(cls, rows: Rows, labels: Any, weights: Any) -> "Dataset":
+        labels, weights = _per_row(labels, "label", rows), _per_row(weights, "weight", rows)
+        if weights is not None and (weights < 0).any():
+            row = first(weights < 0)
+            raise DataError(f"row {row}: the weight is {float(weights[row]):g}; use 0 or more.")
+        return cls(rows, labels, weights)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Dataset(n_rows={self.n_rows}, labelled={self.labels is not None})"
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.rows)
+
+    @property
+    def n_fields(self) -> int:
+        """The largest field plus one."""
+        if self.rows.is_grid:
+            return int(self.rows.features.shape[1])
+        return _end(self.rows.fields)
+
+    @property
+    def n_features(self) -> int:
+        """The largest feature plus one."""
+        return _end(self.rows.features)
+
+    def to_rows(self) -> list[list[Entry]]:
+        """The rows as lists of `(field, feature, value)`, each sorted by field."""
+        offsets, *columns = (array.tolist() for array in self.rows.moved(np).entries())
+        entries = list(zip(*columns, strict=True))
+        return [entries[start:end] for start, end in pairwise(offsets)]
+
+
+def _end(ids: Array) -> int:
+    with beside(ids):
+        return int(ids.max()) + 1 if ids.size else 0
+
+
+def _numbers(source: Any, name: str) -> Array:
+    try:
+        array = as_array(source)
+        if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"{name} has the type {array.dtype}; encode it as numbers.")
+    return array
+
+
+def _shaped(source: Any, name: str, shape: tuple[int, ...], xp: Any) -> Array:
+    array = _numbers(source, name)
+    if array.shape != shape:
+        raise DataError(f"{name} has the shape {array.shape}; these rows need {shape}.")
+    return move(array, xp)
+
+
+def _offsets(source: Any, n_entries: int, xp: Any) -> Array:
+    given = move(_numbers(source, "offsets"), xp)
+    if given.dtype.kind in "iu" and given.ndim == 1 and given.size:
+        offsets = given.astype(xp.int64)
+        if offsets[0] == 0 and offsets[-1] == n_entries and (offsets[1:] >= offsets[:-1]).all():
+            return offsets
+    raise DataError(f"offsets must be integers that rise from 0 to the {n_entries} entries.")
+
+
+def _ids(ids: Array, name: str, place: Rows, end: int) -> Array:
+    """Check that `ids` are whole numbers in [0, end), and narrow them to int32 if they fit."""
+    xp = namespace(ids)
+    if ids.size == 0:
+        return move(ids, xp, xp.int32)
+    if ids.dtype.kind == "f":
+        # Beyond its mantissa, a float may stand for a neighbouring id.
+        end = min(end, 2 ** (np.finfo(ids.dtype).nmant + 1))
+        largest = float(ids.max()) if (xp.floor(xp.abs(ids)) == ids).all() else end
+    else:
+        largest = int(ids.max()) if int(ids.min()) >= 0 else end
+    if largest >= end:
+        entry = first((ids < 0) | (ids >= float(end)) | (xp.floor(ids) != ids))
+        raise DataError(
+            f"row {place.row_of(entry)}: got the {name} {ids.ravel()[entry]}; "
+            f"use an integer from 0 to {end - 1}."
+        )
+    return move(ids, xp, xp.int32 if largest < _INT32_END else xp.int64)
+
+
+def _values(given: Array, place: Rows) -> Array:
+    xp = namespace(given)
+    with np.errstate(over="ignore"):
+        values = move(given, xp, xp.float32)
+    finite = xp.isfinite(values)
+    if not finite.all():
+        entry = first(~finite)
+        raise DataError(
+            f"row {place.row_of(entry)}: got the value {float(given.ravel()[entry]):g}; "
+            "use a finite number below 3.4e38, or leave the entry out."
+        )
+    return values
+
+
+def _per_row(source: Any, name: str, rows: Rows) -> Array | None:
+    if source is None:
+        return None
+    xp = namespace(rows.features)
+    array = _shaped(source, f"{name}s", (len(rows),), xp).astype(xp.float64, copy=False)
+    finite = xp.isfinite(array)
+    if not finite.all():
+        row = first(~finite)
+        raise DataError(f"row {row}: the {name} is {float(array[row])}; use a finite number.")
+    return array

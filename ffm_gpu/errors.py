@@ -1,0 +1,29 @@
+"""The exceptions that ffm_gpu raises. Each is also the built-in that a caller would expect."""
+
+
+class FFMError(Exception):
+    """Base of every error that ffm_gpu raises on purpose."""
+
+
+class SettingError(FFMError, ValueError):
+    """A size or a hyperparameter is outside its range."""
+
+
+class DataError(FFMError, ValueError):
+    """Rows, labels or weights are malformed, or do not fit the model."""
+
+
+class ModelFileError(FFMError, ValueError):
+    """A file is not a whole model that this release can read."""
+
+
+class DeviceError(FFMError, RuntimeError):
+    """The requested device is absent or does not work."""
+
+
+class OutOfMemoryError(FFMError, MemoryError):
+    """The model or the data does not fit on the device."""
+
+
+class DivergenceError(FFMError, FloatingPointError):
+    """Training overflowed. The model holds its last good weights."""

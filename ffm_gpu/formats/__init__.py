@@ -1,0 +1,1 @@
+"""Files: libffm text and our own model file."""

@@ -1,0 +1,57 @@
+"""Replace a file in one step, so that a failed or killed write leaves the old one whole."""
+
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Give a path to write to, which takes the place of `path` if the block ends normally.
+
+    A pipe or a device, such as /dev/stdout, cannot be replaced and is given as it is.
+    """
+    if _is_stream(Path(path)):
+        yield Path(path)
+        return
+    target = Path(path).resolve()
+    draft = _create_draft(path)
+    try:
+        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now the OSError that `replacing(path)` would raise after long work."""
+    if not _is_stream(Path(path)):
+        _create_draft(path).unlink()
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def _create_draft(path: PathLike) -> Path:
+    target = Path(path).resolve()
+    draft = target.parent / f".{target.name:.100}.{secrets.token_hex(4)}.tmp"
+    try:
+        if target.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        draft.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    return draft

@@ -1,0 +1,127 @@
+"""Rows of `(field, feature, value)` entries, in the two layouts that the backends compute on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ffm_gpu.arrays import Array, move, namespace
+
+HOLE = -1
+"""The feature of a grid cell that holds no entry."""
+
+_MAX_CELLS_PER_ENTRY = 2  # Emptier rows than this are cheaper in the sparse layout.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Entries in C-contiguous arrays that all lie on one device.
+
+    In the **grid** layout a row has at most one entry per field. `features` and `values` have the
+    shape (n_rows, n_fields). A cell whose feature is `HOLE` adds nothing to a score or a gradient,
+    whatever its value. `values` is None where every value is `unit`.
+
+    In the **sparse** layout row `r` owns the entries `offsets[r]:offsets[r + 1]` of `fields`,
+    `features` and `values`, sorted by field. It has no holes and always has `values`.
+    """
+
+    features: Array  # int32; a Dataset with larger ids holds int64
+    values: Array | None = None  # float32; the oracle normalises into float64
+    offsets: Array | None = None  # int64; None in the grid layout
+    fields: Array | None = None  # int32; None in the grid layout
+    unit: float = 1.0
+    repeats: Array | None = None  # See `with_repeats`.
+
+    def __len__(self) -> int:
+        return len(self.features) if self.offsets is None else len(self.offsets) - 1
+
+    @property
+    def is_grid(self) -> bool:
+        return self.offsets is None
+
+    def moved(self, xp: Any) -> "Rows":
+        """The same rows in the namespace `xp`."""
+        names = ("features", "values", "offsets", "fields", "repeats")
+        arrays = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: move(a, xp) for name, a in arrays.items() if a is not None})
+
+    def entries(self) -> tuple[Array, Array, Array, Array]:
+        """`(offsets, fields, features, values)` in the sparse layout, whichever this one is."""
+        if not self.is_grid:
+            return self.offsets, self.fields, self.features, self.values
+        xp = namespace(self.features)
+        present = self.features != HOLE
+        features = self.features[present]
+        if self.values is None:
+            values = xp.full(len(features), self.unit, dtype=xp.float32)
+        else:
+            values = self.values[present]
+        fields = xp.nonzero(present)[1].astype(xp.int32)
+        return running_total(present.sum(axis=1)), fields, features, values
+
+    def row_of(self, entry: int) -> int:
+        """The row that owns the flat index `entry` of `features`."""
+        if self.offsets is None:
+            return entry // int(self.features.shape[1])
+        return int((self.offsets <= entry).sum()) - 1
+
+    def with_repeats(self) -> "Rows":
+        """Mark, in a boolean array shaped like `features`, each later use of a feature in a row.
+
+        SGD divides by the number of *rows* that hold a feature, which is the number of its
+        unmarked entries. `repeats` stays None where no row repeats a feature.
+        """
+        xp = namespace(self.features)
+        owners = xp.arange(len(self))[:, None] if self.is_grid else _owners(self.offsets)
+        keys = ((owners << 32) + self.features).ravel()
+        order = xp.argsort(keys, kind="stable")
+        keys = keys[order]
+        repeats = xp.zeros(self.features.shape, dtype=bool)
+        repeats.ravel()[order[1:][keys[1:] == keys[:-1]]] = True
+        repeats &= self.features != HOLE
+        return replace(self, repeats=repeats) if repeats.any() else self
+
+
+def arrange(offsets: Array, fields: Array, features: Array, values: Array) -> Rows:
+    """Put sparse entries, in any order within their rows, into the layout that suits them."""
+    xp = namespace(features)
+    if len(features) == 0:
+        return Rows(features, values, offsets, fields)
+    n_rows, n_fields = len(offsets) - 1, int(fields.max()) + 1
+    step = _smallest_field_step(offsets, fields)
+    if step < 0:
+        order = xp.argsort(_owners(offsets) * n_fields + fields, kind="stable")
+        fields, features, values = fields[order], features[order], values[order]
+        step = _smallest_field_step(offsets, fields)
+    if step == 0 or n_rows * n_fields > _MAX_CELLS_PER_ENTRY * len(features):
+        return Rows(features, values, offsets, fields)
+
+    shape = (n_rows, n_fields)
+    if n_rows * n_fields == len(features):
+        return Rows(features.reshape(shape), None if (values == 1).all() else values.reshape(shape))
+    cells = _owners(offsets) * n_fields + fields
+    grid = Rows(xp.full(shape, HOLE, dtype=features.dtype), xp.zeros(shape, dtype=values.dtype))
+    for target, source in ((grid.features, features), (grid.values, values)):
+        target.ravel()[cells] = source
+    return grid
+
+
+def running_total(counts: Array) -> Array:
+    """`[0, counts[0], counts[0] + counts[1], ...]` as int64."""
+    xp = namespace(counts)
+    totals = xp.zeros(len(counts) + 1, dtype=xp.int64)
+    totals[1:] = xp.cumsum(counts)
+    return totals
+
+
+def _owners(offsets: Array) -> Array:
+    """The row of each entry."""
+    xp = namespace(offsets)
+    return xp.repeat(xp.arange(len(offsets) - 1), offsets[1:] - offsets[:-1])
+
+
+def _smallest_field_step(offsets: Array, fields: Array) -> int:
+    """Below 0 if some row is out of order, else 0 if some row has a field twice."""
+    xp = namespace(fields)
+    steps = xp.ones(len(fields) + 1, dtype=fields.dtype)
+    xp.subtract(fields[1:], fields[:-1], out=steps[1:-1])
+    steps[offsets] = 1
+    return int(steps.min())

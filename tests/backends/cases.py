@@ -1,0 +1,71 @@
+"""Random problems, and the means to put one on any backend."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ffm_gpu.arrays import move
+from ffm_gpu.backends.contract import Layout, Targets, Weights
+from ffm_gpu.rows import HOLE, Rows, running_total
+
+KINDS = ("ids", "values", "holes", "sparse")
+
+
+def random_rows(rng, kind, n_rows, layout, max_entries=12):
+    """Rows of one of the `KINDS`. Features repeat, in a row and across fields."""
+    if kind == "sparse":
+        lengths = rng.integers(max_entries + 1, size=n_rows)
+        fields = np.concatenate([np.sort(rng.integers(layout.n_fields, size=n)) for n in lengths])
+        features = rng.integers(layout.n_features, size=len(fields), dtype=np.int32)
+        values = _random_values(rng, features.shape) / np.float32(np.sqrt(max_entries))
+        return Rows(features, values, running_total(lengths), fields.astype(np.int32))
+    features = rng.integers(layout.n_features, size=(n_rows, layout.n_fields), dtype=np.int32)
+    unit = layout.n_fields**-0.5
+    if kind == "holes":
+        features[rng.random(features.shape) < 0.3] = HOLE
+    if kind == "ids" or (kind == "holes" and rng.random() < 0.5):
+        return Rows(features, unit=unit)
+    return Rows(features, _random_values(rng, features.shape) * np.float32(unit))
+
+
+def _random_values(rng, shape):
+    return (rng.normal(size=shape) * (rng.random(shape) > 0.1)).astype(np.float32)
+
+
+@dataclass
+class Problem:
+    layout: Layout
+    table: np.ndarray
+    rows: Rows
+    labels: np.ndarray
+    sample_weights: np.ndarray | None
+
+    @classmethod
+    def draw(cls, seed, layout, kind, n_rows, weighted=False, max_entries=12):
+        rng = np.random.default_rng(seed)
+        table = np.zeros(layout.shape, dtype=np.float32)
+        for view in (layout.factors(table), layout.linear(table), layout.bias(table)):
+            view[...] = rng.normal(scale=0.5 / layout.n_factors**0.25, size=view.shape)
+        rows = random_rows(rng, kind, n_rows, layout, max_entries)
+        labels = rng.choice([0.0, 1.0, 0.25], size=n_rows)
+        weights = rng.choice([0.0, 0.5, 1.0, 2.0], size=n_rows) if weighted else None
+        return cls(layout, table, rows, labels, weights)
+
+    def place(self, backend):
+        weights = Weights(self.layout, *(backend.zeros(self.layout.shape) for _ in range(2)))
+        weights.table[...] = move(self.table, backend.xp)
+        columns = (self.labels, self.sample_weights)
+        targets = Targets(*(move(a, backend.xp, backend.dtype) for a in columns if a is not None))
+        return weights, self.rows.moved(backend.xp).with_repeats(), targets
+
+    def score(self, backend, order=None):
+        weights, rows, _ = self.place(backend)
+        order = None if order is None else move(order, backend.xp, np.int64)
+        return move(backend.score(weights, rows, order), np)
+
+    def train(self, backend, rule, n_epochs=1):
+        """The losses, the table and the squares after shuffled epochs."""
+        weights, rows, targets = self.place(backend)
+        orders = [backend.shuffle(len(rows), key) for key in range(n_epochs)]
+        losses = [float(backend.train(weights, rows, targets, order, rule)) for order in orders]
+        return np.array(losses), move(weights.table, np), move(weights.squares, np)

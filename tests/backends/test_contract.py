@@ -1,0 +1,143 @@
+"""Every backend computes what the oracle does."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ffm_gpu.arrays import move
+from ffm_gpu.backends import open_backend
+from ffm_gpu.backends.contract import Layout, Rule, Weights
+from ffm_gpu.rows import Rows
+from tests.backends.cases import KINDS, Problem
+
+ORACLE = open_backend("reference")
+ADAGRAD = Rule("logistic", "adagrad", 8, 0.1, 0.01, linear=True, factor_floor=0.1)
+
+# Few shapes, because each one compiles kernels; between them they pad every way.
+layouts = st.builds(
+    lambda shape, n_features: Layout(shape[0], n_features, shape[1]),
+    st.sampled_from([(1, 1), (3, 4), (4, 3), (5, 6), (9, 16)]),
+    st.sampled_from([1, 7, 200]),
+)
+problems = st.builds(
+    Problem.draw,
+    st.integers(0, 2**32),
+    layouts,
+    st.sampled_from(KINDS),
+    st.integers(1, 30),
+    st.booleans(),
+)
+rules = st.builds(
+    Rule,
+    loss=st.sampled_from(["logistic", "squared"]),
+    optimizer=st.sampled_from(["adagrad", "sgd"]),
+    batch_size=st.sampled_from([1, 2, 7, 64]),
+    learning_rate=st.sampled_from([0.01, 0.05]),
+    l2=st.sampled_from([0.0, 0.05]),
+    linear=st.booleans(),
+    factor_floor=st.sampled_from([0.01, 1.0]),
+    linear_floor=st.sampled_from([0.5, 1.0]),
+)
+
+
+@pytest.fixture
+def backend(device):
+    backend = open_backend(device, n_jobs=2)
+    with backend.activate():
+        yield backend
+
+
+def assert_agrees(backend, problem, rule, n_epochs=2):
+    assert_allclose(problem.score(backend), problem.score(ORACLE), rtol=2e-5, atol=2e-5)
+    results = (problem.train(each, rule, n_epochs) for each in (backend, ORACLE))
+    for actual, expected in zip(*results, strict=True):
+        assert_allclose(actual, expected, rtol=2e-4, atol=2e-5)
+
+
+@given(problems, rules)
+def test_scores_and_training_match_the_oracle(backend, problem, rule):
+    assert_agrees(backend, problem, rule)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("n_fields", "n_factors"), [(39, 4), (40, 2), (10, 5), (39, 16), (7, 70), (130, 4)]
+)
+def test_wide_shapes(backend, kind, n_fields, n_factors):
+    problem = Problem.draw(1, Layout(n_fields, 150, n_factors), kind, 6, max_entries=2 * n_fields)
+    assert_agrees(backend, problem, replace(ADAGRAD, batch_size=4), n_epochs=1)
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "sgd"])
+@pytest.mark.parametrize("kind", ["ids", "sparse"])
+def test_batches_large_enough_for_every_worker(backend, kind, optimizer):
+    problem = Problem.draw(2, Layout(3, 900, 4), kind, 2500, weighted=True)
+    assert_agrees(backend, problem, replace(ADAGRAD, optimizer=optimizer, batch_size=1100), 1)
+
+
+def test_a_row_of_ten_thousand_entries(backend):
+    problem = Problem.draw(11, Layout(3, 3000, 4), "sparse", 2, max_entries=20_000)
+    assert np.diff(problem.rows.offsets).max() > 10_000
+    assert_agrees(backend, problem, replace(ADAGRAD, optimizer="sgd", l2=1e-5), n_epochs=1)
+
+
+def test_a_large_value_does_not_cancel_its_own_field(backend):
+    rows = Rows(
+        features=np.array([0, 1, 2], dtype=np.int32),
+        values=np.array([1e-4, 1e4, 2e-4], dtype=np.float32),
+        offsets=np.array([0, 3]),
+        fields=np.zeros(3, dtype=np.int32),
+    )
+    problem = replace(Problem.draw(3, Layout(3, 3, 4), "sparse", 1), rows=rows)
+    problem.layout.linear(problem.table)[:] = 0
+    assert_agrees(backend, problem, replace(ADAGRAD, optimizer="sgd", linear=False), n_epochs=1)
+
+
+@pytest.mark.parametrize("bias", [-200.0, 200.0])
+def test_extreme_scores_have_finite_losses(backend, bias):
+    problem = Problem.draw(4, Layout(3, 7, 4), "ids", 8)
+    problem.layout.bias(problem.table)[:] = bias
+    assert_agrees(backend, problem, ADAGRAD, n_epochs=1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_follow_the_order(backend, kind):
+    problem = Problem.draw(5, Layout(3, 7, 4), kind, 9)
+    assert_array_equal(problem.score(backend, [8, 0, 3, 3]), problem.score(backend)[[8, 0, 3, 3]])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_finds_the_features_of_the_chosen_rows(backend, kind):
+    rows, order = Problem.draw(6, Layout(3, 40, 4), kind, 9).rows, np.array([7, 1, 2])
+    found = backend.find_features(rows.moved(backend.xp), move(order, backend.xp), 40)
+    assert_array_equal(move(found, np), ORACLE.find_features(rows, order, 40))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-30, 1e30])
+@pytest.mark.parametrize("kind", ["values", "sparse"])
+def test_normalizes_at_any_scale(backend, kind, scale):
+    rows = Problem.draw(7, Layout(40, 7, 4), kind, 30, max_entries=70).rows
+    rows.values.ravel()[:100] = 0
+    scaled = replace(rows, values=rows.values * np.float32(scale)).moved(backend.xp)
+    assert_allclose(move(backend.normalize(scaled), np), ORACLE.normalize(rows), rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 16, 17, 5000])
+def test_a_key_gives_one_order_everywhere(backend, n_rows):
+    order = move(backend.shuffle(n_rows, 2**64 - 5), np)
+    assert_array_equal(np.sort(order), np.arange(n_rows))
+    assert_array_equal(order, ORACLE.shuffle(n_rows, 2**64 - 5))
+
+
+@given(layouts)
+def test_a_key_gives_one_start_everywhere(backend, layout):
+    tables = []
+    for each in (backend, ORACLE):
+        weights = Weights(layout, each.zeros(layout.shape))
+        each.randomize(weights, 2**63 + 9, -0.2, 0.3)
+        tables.append(move(weights.table, np))
+    assert_allclose(*tables, atol=1e-7)
