@@ -1,0 +1,76 @@
+"""The data and the model sizes that the contenders are timed on."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+
+from bench.synthetic import ClickLog
+from ffm_gpu.dataset import Dataset
+
+CRITEO_ROWS = 45_840_617
+CTR_39 = (
+    *(40, 110, 120, 50, 220, 110, 85, 70, 85, 10, 35, 45, 60),
+    *(1458, 555, 193949, 138801, 306, 19, 11970, 634, 4, 42646, 5178, 192773, 3175, 27),
+    *(11422, 181075, 11, 4654, 2032, 5, 189657, 18, 16, 59697, 86, 45571),
+)
+"""How many features each field has: 13 binned counts and 26 categories, as in Criteo's log."""
+
+_VALID_START = 2**40  # Validation rows lie beyond any training rows of the log.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Rows to learn from, and the length of the vectors to learn."""
+
+    name: str
+    log: ClickLog | None  # None stands for the bundled flights, which have one size.
+    n_rows: int  # Training rows in a full run.
+    n_factors: int = 4
+
+    def split(self, n_rows: int | None = None, xp: Any = np) -> tuple[Dataset, Dataset]:
+        """Training rows and a fifth as many validation rows, in the namespace `xp`."""
+        if self.log is None:
+            from ffm_gpu.flights import load_flights
+
+            train, valid, _ = load_flights()
+            return (train, valid) if xp is np else (train.to("cuda"), valid.to("cuda"))
+        n_rows = n_rows or self.n_rows
+        return self.log.take(n_rows, xp), self.log.take(-(-n_rows // 5), xp, _VALID_START)
+
+    @property
+    def bytes_per_row(self) -> float:
+        """The float32 factors that scoring a mean row must read. Training writes as many.
+
+        Each entry needs its vector for every field that holds another entry of the row.
+        """
+        offsets, fields, _, _ = self.split(2_000)[0].rows.entries()
+        lengths = np.diff(offsets)
+        counts = np.zeros((len(lengths), fields.max() + 1), dtype=np.int64)
+        np.add.at(counts, (np.repeat(np.arange(len(lengths)), lengths), fields), 1)
+        n_vectors = lengths * (counts > 0).sum(axis=1) - (counts == 1).sum(axis=1)
+        return float(n_vectors.mean()) * self.n_factors * 4
+
+
+def _sizes(n_fields: int, largest: int = 2_000) -> tuple[int, ...]:
+    """ctr-39's fields, cut down so that wide models fit in every contender's memory."""
+    return tuple(min(size, largest) for size in islice(cycle(reversed(CTR_39)), n_fields))
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("ctr-39", ClickLog(CTR_39), 1_000_000),
+        Workload("fields-10", ClickLog(CTR_39[-10:]), 1_000_000),
+        Workload("fields-100", ClickLog(_sizes(100)), 50_000),
+        Workload("k-2", ClickLog(_sizes(39)), 200_000, n_factors=2),
+        Workload("k-5", ClickLog(_sizes(39)), 200_000, n_factors=5),
+        Workload("k-16", ClickLog(_sizes(39)), 100_000, n_factors=16),
+        Workload("k-64", ClickLog(_sizes(39)), 30_000, n_factors=64),
+        Workload("real-missing", ClickLog(_sizes(39), presence=0.7, real_values=True), 200_000),
+        Workload("entries-300", ClickLog(_sizes(20), entries_per_field=15), 20_000),
+        Workload("flights", None, 0),
+        Workload("rows-1000", ClickLog(_sizes(39, largest=100)), 1_000),
+    )
+}
