@@ -1,0 +1,200 @@
+"""The compiled parser. It only accepts or refuses; `diagnosis` finds the words for a refusal.
+
+`at` is the address of the next byte. Each `_read_*` function gives what it read and the address
+after it. None steps over a line break, so the one in `PADDING` keeps them all in bounds.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+from numba.extending import register_jitable
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.formats.libffm.decimals import MAX_DIGITS, to_float
+from ffm_gpu.formats.libffm.intrinsics import load_byte, load_word, trailing_zeros
+
+PADDING = b"\n" * 8
+"""What must follow the text in memory: it ends the last line, and words are loaded whole."""
+
+MAX_FIELD, MAX_FEATURE = 2**31 - 1, 2**63 - 1
+
+_TAB, _LF, _CR, _SPACE, _COMMA = b"\t\n\r ,"
+_PLUS, _MINUS, _POINT, _COLON, _ZERO, _ONE, _LOWER_E, _UPPER_E = b"+-.:01eE"
+_NO_ID = -1
+_FULL_DIGITS = 10 ** (MAX_DIGITS - 1)
+_HUGE_EXPONENT = 10**15
+_EACH_BYTE = 0x0101010101010101
+
+_inlined = register_jitable(forceinline=True)
+
+
+@njit(nogil=True, cache=True)
+def parse(
+    text: Array,
+    labelled: bool,
+    labels: Array,
+    offsets: Array,
+    fields: Array,
+    features: Array,
+    values: Array,
+) -> tuple[int, int, int, int, bool, bool]:
+    """Parse the bytes `text` into the five arrays, which must have room for whatever it can hold.
+
+    Returns
+    -------
+    stop : the index of the first token refused, or else `len(text)` or more
+    n_lines : the line breaks before `stop`
+    n_rows : the lines that were not blank
+    feature_bits : the bitwise or of all features
+    complete : whether all rows have the same fields, 0, 1, 2 and so on, in that order
+    all_ones : whether every value is 1
+    """
+    start = at = np.int64(text.ctypes.data)
+    end = start + len(text)
+    n_lines = n_rows = n_entries = feature_bits = irregular = 0
+    all_ones = True
+    offsets[0] = 0
+    while at < end:
+        at = _skip_separators(at)
+        if not _is_line_break(load_byte(at)):
+            if labelled:
+                label, after = _read_number(at)
+                if not math.isfinite(label):
+                    break
+                labels[n_rows] = label
+                at = _skip_separators(after)
+
+            row_start = n_entries
+            while not _is_line_break(load_byte(at)):
+                field, feature, value, after = _read_entry(at)
+                if not math.isfinite(value):
+                    return at - start, n_lines, n_rows, feature_bits, False, False
+                entry = np.uint64(n_entries)  # Unsigned, to spare the test for a negative index.
+                fields[entry], features[entry], values[entry] = field, feature, value
+                feature_bits |= feature
+                irregular |= field ^ (n_entries - row_start)
+                all_ones &= value == 1
+                n_entries += 1
+                at = _skip_separators(after)
+
+            n_rows += 1
+            offsets[n_rows] = n_entries
+            irregular |= (n_entries - row_start) ^ offsets[1]
+        at += 2 if load_byte(at) == _CR and load_byte(at + 1) == _LF else 1
+        n_lines += 1
+    return at - start, n_lines, n_rows, feature_bits, n_entries > 0 and not irregular, all_ones
+
+
+@_inlined
+def _read_entry(at: int) -> tuple[int, int, np.float32, int]:
+    """Read `field:feature:value`. The value is not finite if any part is bad."""
+    field, at = _read_id(at)
+    if 0 <= field <= MAX_FIELD and load_byte(at) == _COLON:
+        feature, at = _read_id(at + 1)
+        if feature >= 0 and load_byte(at) == _COLON:
+            if load_byte(at + 1) == _ONE and _ends_token(load_byte(at + 2)):
+                return field, feature, np.float32(1), at + 2
+            value, at = _read_number(at + 1)
+            return field, feature, np.float32(value), at
+    return _NO_ID, _NO_ID, np.float32(math.nan), at
+
+
+@_inlined
+def _read_id(at: int) -> tuple[int, int]:
+    """Read a run of digits. Gives `_NO_ID` if there is none, or if it exceeds an int64."""
+    number, n_digits = _leading_digits(load_word(at))
+    at += n_digits
+    if n_digits == 0:
+        return _NO_ID, at
+    if n_digits == 8:
+        while _is_digit(load_byte(at)):
+            digit = load_byte(at) - _ZERO
+            if number >= MAX_FEATURE // 10 and number > (MAX_FEATURE - digit) // 10:
+                return _NO_ID, at
+            number = number * 10 + digit
+            at += 1
+    return number, at
+
+
+@_inlined
+def _leading_digits(word: np.uint64) -> tuple[int, int]:
+    """The number that begins the eight bytes `word`, and its length, found without a branch."""
+    word ^= np.uint64(_ZERO * _EACH_BYTE)
+    # A digit is now a byte below 10. Any other has its top bit set, or gets it by adding 118.
+    others = (word | (word + np.uint64(118 * _EACH_BYTE))) & np.uint64(0x8080808080808080)
+    n_digits = trailing_zeros(others) >> 3
+    word <<= np.uint64((64 - 8 * n_digits) & 63)
+    # Merge neighbours into numbers of two digits, then four, then eight.
+    word = (word * np.uint64(10 << 8 | 1) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
+    word = (word * np.uint64(100 << 16 | 1) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
+    return np.int64(word * np.uint64(10_000 << 32 | 1) >> np.uint64(32)), n_digits
+
+
+@_inlined
+def _read_number(at: int) -> tuple[float, int]:
+    """Read a decimal number that ends its token. Gives NaN for anything else."""
+    sign, at = _read_sign(at)
+    start = at
+    digits, fraction, place, exponent = 0, 0.0, 1.0, 0
+    n_points = 0
+    while True:
+        byte = load_byte(at)
+        if _is_digit(byte):
+            if digits < _FULL_DIGITS:
+                digits = digits * 10 + (byte - _ZERO)
+                exponent -= n_points
+            else:
+                place *= 0.1
+                fraction += (byte - _ZERO) * place
+                exponent += 1 - n_points
+        elif byte == _POINT and n_points == 0:
+            n_points = 1
+        else:
+            break
+        at += 1
+    if at - start == n_points:
+        return math.nan, at
+
+    if byte == _LOWER_E or byte == _UPPER_E:  # noqa: SIM109 (Numba would loop over a tuple)
+        exponent_sign, at = _read_sign(at + 1)
+        shift, at = _read_id(at)
+        if shift == _NO_ID:
+            return math.nan, at
+        exponent += exponent_sign * min(shift, _HUGE_EXPONENT)
+    if not _ends_token(load_byte(at)):
+        return math.nan, at
+    return sign * to_float(digits, fraction, exponent), at
+
+
+@_inlined
+def _read_sign(at: int) -> tuple[int, int]:
+    negative, positive = load_byte(at) == _MINUS, load_byte(at) == _PLUS
+    return 1 - 2 * negative, at + (negative | positive)
+
+
+@_inlined
+def _skip_separators(at: int) -> int:
+    while _is_separator(load_byte(at)):
+        at += 1
+    return at
+
+
+@_inlined
+def _ends_token(byte: int) -> bool:
+    return bool(_is_separator(byte) | _is_line_break(byte))
+
+
+@_inlined
+def _is_separator(byte: int) -> bool:
+    return (byte == _SPACE) | (byte == _TAB) | (byte == _COMMA)
+
+
+@_inlined
+def _is_line_break(byte: int) -> bool:
+    return (byte == _LF) | (byte == _CR)
+
+
+@_inlined
+def _is_digit(byte: int) -> bool:
+    return (byte >= _ZERO) & (byte < _ZERO + 10)

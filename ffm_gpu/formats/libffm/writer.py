@@ -1,0 +1,140 @@
+"""Write a Dataset as libffm text, and scores as one number a line."""
+
+import gzip
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, as_array, first, move
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError
+from ffm_gpu.formats.atomic import PathLike, replacing
+from ffm_gpu.formats.libffm.blocks import is_gzip
+from ffm_gpu.formats.libffm.pipeline import map_ahead
+from ffm_gpu.formats.libffm.printing import (
+    MAX_ENTRY_BYTES,
+    MAX_NUMBER_BYTES,
+    print_numbers,
+    print_rows,
+)
+from ffm_gpu.rows import HOLE, Rows
+from ffm_gpu.threads import count_threads
+
+BLOCK_ITEMS = 2**17
+"""About how many entries and lines a thread prints at a time."""
+
+_GZIP_LEVEL = 6  # The gzip program's default. Python's 9 takes far longer for little gain.
+
+
+def write_libffm(data: Dataset, path: PathLike, n_jobs: int | None = None) -> None:
+    """Write lines of `label field:feature:value ...`, from which `read_libffm` restores `data`.
+
+    Parameters
+    ----------
+    data : Dataset
+        On the host or on a GPU.
+    path : str or path
+        Replaced only once the text is complete. A name that ends in .gz is compressed.
+    n_jobs : int, optional
+        Threads to print with; all cores by default. The file does not depend on it.
+
+    Raises
+    ------
+    DataError
+        If the text would lose something: sample weights, or an empty row with no label.
+    """
+    rows = data.rows.moved(np)
+    _check_lossless(data, rows)
+    labels = np.empty(0) if data.labels is None else move(data.labels, np, np.float64)
+
+    def print_block(start: int, end: int) -> Array:
+        offsets, fields, features, values = _slice(rows, start, end).entries()
+        room = (end - start) * MAX_NUMBER_BYTES + len(features) * MAX_ENTRY_BYTES
+        text = np.empty(room, dtype=np.uint8)
+        features = features.astype(np.int64, copy=False)
+        return text[: print_rows(text, labels[start:end], offsets, fields, features, values)]
+
+    _write_blocks(path, print_block, _block_starts(rows), len(rows), n_jobs)
+
+
+def write_numbers(numbers: Any, path: PathLike, n_jobs: int | None = None) -> None:
+    """Write one finite number a line, with the digits that it takes to read each back exactly.
+
+    That is at most 9 digits for float32 and 17 for other types. `path` and `n_jobs` are as in
+    `write_libffm`.
+    """
+    array = move(as_array(numbers), np)
+    if array.ndim != 1:
+        raise DataError(f"numbers has the shape {array.shape}; pass one number for each line.")
+    _check_finite(array, path)
+
+    def print_block(start: int, end: int) -> Array:
+        text = np.empty((end - start) * MAX_NUMBER_BYTES, dtype=np.uint8)
+        block = array[start:end].astype(np.float64)
+        return text[: print_numbers(text, block, array.dtype == np.float32)]
+
+    _write_blocks(path, print_block, [*range(0, len(array), BLOCK_ITEMS)], len(array), n_jobs)
+
+
+def _check_lossless(data: Dataset, rows: Rows) -> None:
+    if data.weights is not None:
+        raise DataError(
+            f"{data.source} has sample weights, which libffm text cannot hold; "
+            "save them apart, and write dataclasses.replace(data, weights=None)."
+        )
+    if data.labels is None:
+        empty = (rows.features == HOLE).all(axis=1) if rows.is_grid else np.diff(rows.offsets) == 0
+        if empty.any():
+            raise DataError(
+                f"{data.source} row {first(empty)}: no entries and no label make a blank line, "
+                "which reading skips; give the rows labels, or drop this one."
+            )
+
+
+def _check_finite(numbers: Array, path: PathLike) -> None:
+    finite = np.isfinite(numbers)
+    if not finite.all():
+        index = first(~finite)
+        raise DataError(f"{path} line {index + 1}: got {numbers[index]}; write finite numbers.")
+
+
+def _block_starts(rows: Rows) -> list[int]:
+    """The first row of each block."""
+    if rows.offsets is None:
+        return [*range(0, len(rows), max(1, BLOCK_ITEMS // (rows.features.shape[1] + 1)))]
+    blocks = (rows.offsets[:-1] + np.arange(len(rows))) // BLOCK_ITEMS
+    return [int(row) for row in np.flatnonzero(np.diff(blocks, prepend=-1))]
+
+
+def _slice(rows: Any, start: int, end: int) -> Rows:
+    if rows.is_grid:
+        values = None if rows.values is None else rows.values[start:end]
+        return replace(rows, features=rows.features[start:end], values=values)
+    offsets = rows.offsets[start : end + 1]
+    owned = slice(offsets[0], offsets[-1])
+    return Rows(rows.features[owned], rows.values[owned], offsets - offsets[0], rows.fields[owned])
+
+
+def _write_blocks(
+    path: PathLike,
+    print_block: Callable[[int, int], Array],
+    starts: list[int],
+    n_lines: int,
+    n_jobs: int | None,
+) -> None:
+    """Write `print_block(start, end)` for each run of lines, in order."""
+    compress = is_gzip(path)
+
+    def encode(lines: tuple[int, int]) -> Any:
+        # A series of gzip files is itself one, so the threads can share the compression too.
+        text = print_block(*lines)
+        return gzip.compress(text, _GZIP_LEVEL, mtime=0) if compress else text
+
+    n_threads = count_threads(n_jobs)
+    runs = pairwise([0, *starts[1:], n_lines])  # At least one: an empty gzip file has a header.
+    with replacing(path) as draft, draft.open("wb") as file, ThreadPoolExecutor(n_threads) as pool:
+        file.writelines(map_ahead(pool, encode, runs, n_ahead=2 * n_threads))
