@@ -1,6 +1,14 @@
-"""How many threads to use."""
+"""How many threads to use, and how to run work on them."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MAX_POOL_SIZE = 1024  # The pool starts a thread only when none is idle.
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -10,3 +18,31 @@ def count_threads(n_jobs: int | None) -> int:
     if n_jobs is None:
         return n_cores
     return n_jobs if n_jobs > 0 else max(1, n_cores + 1 + n_jobs)
+
+
+def run_threads(task: Callable[[int], T], n_threads: int) -> list[T]:
+    """`[task(0), ..., task(n_threads - 1)]`, side by side if `task` releases the GIL.
+
+    The caller runs the first itself. If one raises, the others still end before this does.
+    """
+    if n_threads == 1:
+        return [task(0)]
+    pool = _get_pool(os.getpid())
+    others = [pool.submit(task, thread) for thread in range(1, n_threads)]
+    try:
+        return [task(0), *(other.result() for other in others)]
+    finally:
+        wait(others)
+
+
+def run_spans(task: Callable[[int, int], T], size: int, n_threads: int) -> list[T]:
+    """Cut [0, size) into one span for each thread, and run `task(start, stop)` on each."""
+    return run_threads(
+        lambda thread: task(size * thread // n_threads, size * (thread + 1) // n_threads), n_threads
+    )
+
+
+@cache
+def _get_pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, because a forked child inherits no threads."""
+    return ThreadPoolExecutor(_MAX_POOL_SIZE, thread_name_prefix=f"ffm_gpu-{process}")

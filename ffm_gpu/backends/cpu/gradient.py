@@ -1,0 +1,165 @@
+"""Add one row's gradient, L2 included, to slots. Oracle: `reference.add_gradient`.
+
+A slot is laid out like a record. The column after the linear weight counts the rows that added
+to it, which SGD divides by.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ffm_gpu.backends.contract import LINE, QUAD, Layout
+from ffm_gpu.backends.cpu.native import Floats, Records, Single, allocate, compiled
+from ffm_gpu.backends.cpu.pairs import scatter_pairs
+from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd
+from ffm_gpu.backends.cpu.simd import add_to, load, store, zeros
+from ffm_gpu.backends.cpu.tiles import scatter_tiles
+from ffm_gpu.backends.cpu.update import Step
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_value
+
+
+class Routes(NamedTuple):
+    """Where the gradient of the row in hand goes."""
+
+    slots: Records  # by entry of the row; the caller sets them
+    targets: Records  # by field: the slot of its one entry, or its record in `pulls`
+    decaying: Records  # by field: the record of its one entry, or a blank one
+    pulls: Floats  # a record for each crowded field: the gradient of its pool
+    decays: Floats  # a record: `l2` times the number of entries in each column's field
+    spill: Floats  # a record that takes what absent fields get
+
+
+def allocate_routes(layout: Layout, n_entries: int) -> Routes:
+    return Routes(
+        slots=allocate(n_entries, np.uintp),
+        targets=allocate(layout.n_fields + QUAD, np.uintp),
+        decaying=allocate(layout.n_fields + QUAD, np.uintp),
+        pulls=allocate(layout.n_fields * layout.width, np.float32),
+        decays=allocate(layout.width, np.float32),
+        spill=allocate(layout.width, np.float32),
+    )
+
+
+@compiled
+def loss_and_slope(is_logistic: bool, score: float, label: float) -> tuple[float, float]:
+    """The loss, and its derivative by the score."""
+    if not is_logistic:
+        return (score - label) * (score - label) / 2, score - label
+    odds = math.exp(-abs(score))
+    if score > 0:
+        return math.log1p(odds) + (1 - label) * score, 1 / (1 + odds) - label
+    return math.log1p(odds) - label * score, odds / (1 + odds) - label
+
+
+@compiled
+def scatter_row(
+    model: Model,
+    data: Data,
+    pools: Pools,
+    extent: Extent,
+    routes: Routes,
+    slope: Single,
+    step: Step,
+) -> None:
+    """Add the gradient of the row in `pools`, but for the bias, to `routes.slots`."""
+    targets, decaying = routes.slots, pools.records
+    if data.offsets:
+        _route_sparse(model, data, pools, extent, routes)
+        targets, decaying = routes.targets, routes.decaying
+    else:
+        for field in range(data.n_columns, data.n_columns + QUAD):
+            targets[field] = routes.spill
+    if model.stride == QUAD:
+        scatter_tiles(pools, extent.n_lines, targets, decaying, slope, step.l2)
+    else:
+        scatter_pairs(pools, extent.n_fields, model.stride, targets, decaying, slope, step.l2)
+    if extent.n_crowds:
+        _scatter_crowds(model, data, pools, extent, routes, slope, step.l2)
+    _scatter_linear(model, data, extent, routes.slots, slope, step)
+
+
+@compiled
+def _scatter_linear(
+    model: Model, data: Data, extent: Extent, slots: Records, slope: Single, step: Step
+) -> None:
+    for entry in range(extent.start, extent.stop):
+        tail = slots[entry - extent.start] + model.tail
+        if step.is_linear:
+            # A hole reads any record, since its slot is never used.
+            weight = get_record(model, max(data.features[entry], 0))[model.tail]
+            tail[0] += slope * get_value(data, entry) + step.l2 * weight
+        if not (step.is_adagrad or (data.repeats and data.repeats[entry])):
+            tail[1] += np.float32(1)
+
+
+@compiled
+def _route_sparse(model: Model, data: Data, pools: Pools, extent: Extent, routes: Routes) -> None:
+    for index in range(extent.n_fields):
+        block = pools.fields[index] // QUAD * QUAD
+        for field in range(block, block + QUAD):
+            routes.targets[field], routes.decaying[field] = routes.spill, pools.records[field]
+    for entry in range(extent.start, extent.stop):
+        routes.targets[data.fields[entry]] = routes.slots[entry - extent.start]
+    for crowd in range(extent.n_crowds):
+        field, pull = data.fields[pools.crowds[crowd]], routes.pulls + crowd * model.width
+        routes.targets[field], routes.decaying[field] = pull, pools.blank
+        _clear_lines(pull, pools, extent.n_lines)
+
+
+@compiled
+def _scatter_crowds(
+    model: Model,
+    data: Data,
+    pools: Pools,
+    extent: Extent,
+    routes: Routes,
+    slope: Single,
+    l2: Single,
+) -> None:
+    """Pass the gradient of each crowded field's pool on to its entries."""
+    slots = routes.slots + -extent.start
+    _clear_lines(routes.decays, pools, extent.n_lines)
+    for index in range(extent.n_fields):
+        field = pools.fields[index]
+        _fill_vector(routes.decays, field, model.stride, l2 * pools.counts[field])
+    for crowd in range(extent.n_crowds):
+        field, start, stop = get_crowd(data, pools, crowd)
+        pull, count = routes.targets[field], pools.counts[field]
+        _fill_vector(routes.decays, field, model.stride, l2 * (count - np.float32(1)))
+        for entry in range(start, stop):
+            record, value = get_record(model, data.features[entry]), data.values[entry]
+            slot = slots[entry]
+            for line in range(extent.n_lines):
+                column = pools.lines[line]
+                decay = load(record + column, LINE) * load(routes.decays + column, LINE)
+                add_to(slot + column, load(pull + column, LINE) * value + decay)
+        _fill_vector(routes.decays, field, model.stride, l2 * count)
+        _scatter_inside(model, data, slots, field, start, stop, slope)
+
+
+@compiled
+def _scatter_inside(
+    model: Model, data: Data, slots: Records, field: int, start: int, stop: int, slope: Single
+) -> None:
+    """The pairs inside one field: each entry with the sums of those before it and after it."""
+    for column in range(field * model.stride, (field + 1) * model.stride, QUAD):
+        for entry, direction in ((start, 1), (stop - 1, -1)):
+            running = zeros(QUAD)
+            while start <= entry < stop:
+                value = data.values[entry]
+                add_to(slots[entry] + column, running * (slope * value))
+                running += load(get_record(model, data.features[entry]) + column, QUAD) * value
+                entry += direction
+
+
+@compiled
+def _clear_lines(record: Floats, pools: Pools, n_lines: int) -> None:
+    for line in range(n_lines):
+        store(record + pools.lines[line], zeros(LINE))
+
+
+@compiled
+def _fill_vector(record: Floats, field: int, stride: int, number: Single) -> None:
+    for column in range(field * stride, (field + 1) * stride, QUAD):
+        store(record + column, zeros(QUAD) + number)

@@ -1,0 +1,151 @@
+"""How Python becomes machine code here: pointers, structs, and two decorators.
+
+Compiled code sees an array as a bare pointer to its first element, which it can index, offset
+with `+` and test for null. So there are no reference counts in the inner loops, and one
+compilation serves arrays that are writable, read-only or memory-mapped, and None as well.
+Related arguments travel as a `NamedTuple`, called a struct.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, wraps
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast, get_origin, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.contract import LINE
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+CACHE_LINE = 4 * LINE
+"""Bytes in a cache line."""
+
+# Without `fastmath`, so that an overflow reaches the caller as inf or NaN.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+
+class Pointer(types.CPointer):  # type: ignore[misc]
+    """The Numba type of the address of an array's data. Python passes the array, or None."""
+
+
+register_model(Pointer)(models.PointerModel)
+
+Flags: TypeAlias = Annotated[Any, Pointer(types.uint8)]
+Ints: TypeAlias = Annotated[Any, Pointer(types.int32)]
+Longs: TypeAlias = Annotated[Any, Pointer(types.int64)]
+Floats: TypeAlias = Annotated[Any, Pointer(types.float32)]
+Doubles: TypeAlias = Annotated[Any, Pointer(types.float64)]
+Records: TypeAlias = Annotated[Any, Pointer(Pointer(types.float32))]
+Single: TypeAlias = Annotated[Any, types.float32]
+Unsigned: TypeAlias = Annotated[Any, types.uint64]
+
+
+@unbox(Pointer)
+def _unbox_pointer(pointer: Any, array: Any, unboxer: Any) -> Any:
+    builder = unboxer.builder
+    null = unboxer.context.get_constant_null(pointer)
+    address = cgutils.alloca_once_value(builder, null)
+    with builder.if_then(builder.icmp_unsigned("!=", array, unboxer.pyapi.borrow_none())):
+        buffer = unboxer.pyapi.alloca_buffer()
+        with builder.if_then(cgutils.is_null(builder, unboxer.pyapi.get_buffer(array, buffer))):
+            data = builder.load(builder.bitcast(buffer, null.type.as_pointer()))  # Py_buffer.buf
+            builder.store(data, address)
+            unboxer.pyapi.release_buffer(buffer)
+    return NativeValue(builder.load(address), is_error=unboxer.pyapi.c_api_error())
+
+
+@type_callable(operator.add)
+def _type_offset(context: Any) -> Any:
+    return lambda pointer, count: pointer if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.add, Pointer, types.Integer)
+def _offset(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.int64)])
+
+
+@type_callable(bool)
+def _type_is_set(context: Any) -> Any:
+    return lambda pointer: types.boolean if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(bool, Pointer)
+def _is_set(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return cgutils.is_not_null(builder, args[0])
+
+
+def numba_type(annotation: Any) -> Any:
+    """The Numba type for `int`, `bool`, a struct, or one of the aliases above."""
+    if get_origin(annotation) is Annotated:
+        return annotation.__metadata__[0]
+    if issubclass(annotation, tuple):
+        members = get_type_hints(annotation, include_extras=True).values()
+        return types.BaseTuple.from_types([numba_type(each) for each in members], annotation)
+    return {int: types.int64, bool: types.boolean}[annotation]
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a function that only compiled code calls."""
+    return cast(Callable[P, T], numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def kernel(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a function that Python calls. It runs without the GIL, and trusts its arguments.
+
+    Its annotations are its one signature. The first call compiles it, or loads it from disk.
+    """
+
+    @cache
+    def load() -> Any:
+        hints = get_type_hints(function, include_extras=True)
+        signature = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
+        try:
+            dispatcher = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+        except RuntimeError:  # No directory is writable.
+            dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+        dispatchers.append(dispatcher)
+        return dispatcher.compile(signature)
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        return load()(*args)
+
+    dispatchers: list[Any] = []
+    # Numba names its cache files after the function, and watches only the function's own module.
+    function.__qualname__ += f"_{_hash_sources()}"
+    return cast(Callable[P, T], call)
+
+
+@cache
+def _hash_sources() -> str:
+    """A digest of every module that kernels take code or constants from."""
+    package = Path(__file__).parent
+    borrowed = ["../counter.py", "../contract.py", "../../rows.py"]
+    paths = [*sorted(package.glob("*.py")), *(package / name for name in borrowed)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def allocate(size: int, dtype: Any) -> Array:
+    """Zeros on cache lines of their own. Pages that are never touched take no memory."""
+    n_bytes = size * np.dtype(dtype).itemsize
+    block = np.zeros(n_bytes + 2 * CACHE_LINE, dtype=np.uint8)
+    start = -block.ctypes.data % CACHE_LINE
+    return block[start : start + n_bytes].view(dtype)
+
+
+def pack(structs: Sequence[tuple[Any, ...]]) -> Array:
+    """Structs of arrays as one array, for a pointer to structs. Keep `structs` alive beside it."""
+    return np.array([list(_addresses(struct)) for struct in structs], dtype=np.uintp)
+
+
+def _addresses(struct: tuple[Any, ...]) -> Iterator[int]:
+    for member in struct:
+        yield from _addresses(member) if isinstance(member, tuple) else [member.ctypes.data]

@@ -1,0 +1,80 @@
+"""The terms between fields, pair by pair, for vectors of more than one quad.
+
+A vector is cut into pieces of 16 lanes, then at most one of 8 and one of 4. The loop over fields
+is the inner one, so that it holds no loop of unknown length.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.backends.contract import LINE, QUAD
+from ffm_gpu.backends.cpu.native import Records, Single, compiled
+from ffm_gpu.backends.cpu.pools import Pools
+from ffm_gpu.backends.cpu.simd import load, store, total, zeros
+
+_HALF_LINE = LINE // 2
+
+
+@compiled
+def score_pairs(pools: Pools, n_fields: int, stride: int) -> Any:
+    """`sum_{f<g} <P[f, g], P[g, f]>`."""
+    score = np.float32(0)
+    for index in range(n_fields):
+        for lane in range(0, stride - LINE + 1, LINE):
+            score += _score_piece(pools, index, stride, lane, LINE)
+        if stride & _HALF_LINE:
+            score += _score_piece(pools, index, stride, stride & -LINE, _HALF_LINE)
+        if stride & QUAD:
+            score += _score_piece(pools, index, stride, stride - QUAD, QUAD)
+    return score
+
+
+@compiled
+def _score_piece(pools: Pools, index: int, stride: int, lane: int, n_lanes: int) -> Any:
+    """The terms of one present field with those before it, in `n_lanes` factors from `lane`."""
+    field = pools.fields[index]
+    own, column = pools.records[field] + lane, field * stride + lane
+    sums = zeros(n_lanes)
+    for earlier in range(index):
+        other = pools.fields[earlier]
+        partner = load(pools.records[other] + column, n_lanes) * pools.scales[other]
+        sums += partner * load(own + other * stride, n_lanes)
+    return total(sums) * pools.scales[field]
+
+
+@compiled
+def scatter_pairs(
+    pools: Pools,
+    n_fields: int,
+    stride: int,
+    targets: Records,
+    decaying: Records,
+    slope: Single,
+    l2: Single,
+) -> None:
+    """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] decaying[f][g]`, for `f != g`."""
+    for index in range(n_fields):
+        field = pools.fields[index]
+        job = field, targets[field], decaying[field], slope * pools.scales[field], l2
+        for lane in range(0, stride - LINE + 1, LINE):
+            _scatter_piece(pools, n_fields, job, stride, lane, LINE)
+        if stride & _HALF_LINE:
+            _scatter_piece(pools, n_fields, job, stride, stride & -LINE, _HALF_LINE)
+        if stride & QUAD:
+            _scatter_piece(pools, n_fields, job, stride, stride - QUAD, QUAD)
+
+
+@compiled
+def _scatter_piece(
+    pools: Pools, n_fields: int, job: Any, stride: int, lane: int, n_lanes: int
+) -> None:
+    field, target, own, pull, l2 = job
+    for index in range(n_fields):
+        other = pools.fields[index]
+        if other != field:
+            column = other * stride + lane
+            partner = load(pools.records[other] + (field * stride + lane), n_lanes)
+            gradient = load(target + column, n_lanes) + partner * (pull * pools.scales[other])
+            decay = l2 * pools.counts[other]
+            store(target + column, gradient + load(own + column, n_lanes) * decay)

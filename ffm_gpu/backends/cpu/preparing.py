@@ -1,0 +1,67 @@
+"""Start values, row order, row scaling and the features in use. Each kernel takes one span."""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+
+from ffm_gpu.backends.counter import mix, permute, uniform
+from ffm_gpu.backends.cpu.native import Flags, Floats, Longs, Single, Unsigned, kernel
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, prefetch_entries
+from ffm_gpu.rows import HOLE
+
+for _function in (mix, permute, uniform):
+    register_jitable(_function)
+
+
+@kernel
+def draw_factors(
+    model: Model, n_factors: int, key: Unsigned, low: Single, high: Single, start: int, stop: int
+) -> None:
+    """Draw the vectors of the features `start:stop`."""
+    n_fields = model.tail // model.stride
+    # Vectors without padding make one long run, which the compiler vectorises.
+    n_runs, length = (1, model.tail) if n_factors == model.stride else (n_fields, n_factors)
+    for feature in range(start, stop):
+        for run in range(n_runs):
+            factors = get_record(model, feature) + run * model.stride
+            first = (feature * n_runs + run) * length
+            for index in range(length):
+                factors[index] = low + (high - low) * uniform(key, np.uint64(first + index))
+
+
+@kernel
+def draw_order(
+    order: Longs, n_rows: Unsigned, key: Unsigned, half_bits: Unsigned, start: int, stop: int
+) -> None:
+    for place in range(start, stop):
+        row = permute(key, np.uint64(place), half_bits)
+        while row >= n_rows:
+            row = permute(key, row, half_bits)
+        order[place] = row
+
+
+@kernel
+def scale_rows(data: Data, scaled: Floats, start: int, stop: int) -> None:
+    """Bring rows to unit length, in float64, where no square of a float32 overflows."""
+    for row in range(start, stop):
+        first, last = get_span(data, row)
+        squares = 0.0
+        for entry in range(first, last):
+            squares += np.float64(data.values[entry]) * data.values[entry]
+        scale = 1 / math.sqrt(squares) if squares else 1.0
+        for entry in range(first, last):
+            scaled[entry] = data.values[entry] * scale
+
+
+@kernel
+def mark_features(data: Data, order: Longs, found: Flags, start: int, stop: int) -> None:
+    """Threads share `found`. They write a flag only if it is unset, so hot lines stay clean."""
+    for place in range(start, stop):
+        if place + 8 < stop:
+            prefetch_entries(data, order[place + 8])
+        first, last = get_span(data, order[place])
+        for entry in range(first, last):
+            feature = data.features[entry]
+            if feature != HOLE and not found[feature]:
+                found[feature] = True

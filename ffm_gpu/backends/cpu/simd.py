@@ -1,0 +1,197 @@
+"""Vectors of float32 for compiled code, and prefetch.
+
+A vector takes `+`, `-` and `*`, with another of its length or with a number on the right. All of
+it is generic LLVM IR: a vector of 16 lanes becomes one AVX-512 register, two of AVX2 or four of
+NEON. A number of lanes must be a compile-time constant. A quad is four adjacent lanes.
+"""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from ffm_gpu.backends.contract import LINE, QUAD
+
+Vector: TypeAlias = Any
+
+_INT = ir.IntType(32)
+_FLOAT = ir.FloatType()
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, n_lanes: int) -> None:
+        self.n_lanes = n_lanes
+        super().__init__(f"Vector({n_lanes})")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.n_lanes))
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """The chosen lanes of `first` and `second` laid end to end."""
+    mask = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(mask))(mask))
+
+
+def _shuffle_quads(builder: Any, first: Any, second: Any, quads: Iterable[int]) -> Any:
+    lanes = (QUAD * quad + lane for quad in quads for lane in range(QUAD))
+    return _shuffle(builder, first, second, lanes)
+
+
+def _broadcast(builder: Any, number: Any, n_lanes: int) -> Any:
+    single = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), number, _INT(0))
+    return _shuffle(builder, single, single, [0] * n_lanes)
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], flags: Iterable[str] = ()) -> Any:
+    prototype = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, prototype, name)
+    return builder.call(function, args, fastmath=tuple(flags))
+
+
+def _define_operator(functions: list[Any], instruction: str) -> None:
+    def infer(context: Any) -> Any:
+        return lambda left, right: left if isinstance(left, VectorType) else None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = args
+        if not isinstance(signature.args[1], VectorType):
+            number = context.cast(builder, right, signature.args[1], types.float32)
+            right = _broadcast(builder, number, left.type.count)
+        return getattr(builder, instruction)(left, right, flags=["contract"])
+
+    for function in functions:
+        type_callable(function)(infer)
+        lower_builtin(function, VectorType, VectorType)(emit)
+        lower_builtin(function, VectorType, types.Number)(emit)
+
+
+_define_operator([operator.add, operator.iadd], "fadd")
+_define_operator([operator.sub], "fsub")
+_define_operator([operator.mul], "fmul")
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typer: Any, n_lanes: Any) -> Any:
+    """A vector of zeros."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_constant_null(signature.return_type)
+
+    return VectorType(n_lanes.literal_value)(n_lanes), emit
+
+
+@intrinsic(prefer_literal=True)
+def load(typer: Any, pointer: Any, n_lanes: Any) -> Any:
+    """The vector at `pointer`, which need not be aligned."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        return builder.load(builder.bitcast(args[0], vector.as_pointer()), align=4)
+
+    return VectorType(n_lanes.literal_value)(pointer, n_lanes), emit
+
+
+@intrinsic
+def store(typer: Any, pointer: Any, vector: Any) -> Any:
+    """Write `vector` at `pointer`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=4)
+
+    return types.void(pointer, vector), emit
+
+
+@intrinsic
+def add_to(typer: Any, pointer: Any, vector: Any) -> Any:
+    """Add `vector` to the one at `pointer`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.bitcast(args[0], args[1].type.as_pointer())
+        result = builder.fadd(builder.load(target, align=4), args[1], flags=["contract"])
+        builder.store(result, target, align=4)
+
+    return types.void(pointer, vector), emit
+
+
+@intrinsic
+def total(typer: Any, vector: Any) -> Any:
+    """The sum of the lanes, by halves, so that every processor adds them in one order."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = args[0]
+        while half := sums.type.count // 2:
+            low = _shuffle(builder, sums, sums, range(half))
+            sums = builder.fadd(low, _shuffle(builder, sums, sums, range(half, 2 * half)))
+        return builder.extract_element(sums, _INT(0))
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def inverse_sqrt(typer: Any, vector: Any) -> Any:
+    """`1 / sqrt(vector)`, to within a few units in the last place."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = ["afn", "arcp", "contract"]
+        root = _call(builder, f"llvm.sqrt.v{vector.n_lanes}f32", args[0].type, [args[0]], flags)
+        return builder.fdiv(_broadcast(builder, _FLOAT(1), vector.n_lanes), root, flags=flags)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def transpose(typer: Any, line0: Any, line1: Any, line2: Any, line3: Any) -> Any:
+    """Transpose four lines as a 4 x 4 matrix of quads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lines = []
+        for halves in ([0, 1, 4, 5], [2, 3, 6, 7]):
+            top = _shuffle_quads(builder, args[0], args[1], halves)
+            bottom = _shuffle_quads(builder, args[2], args[3], halves)
+            lines += [_shuffle_quads(builder, top, bottom, range(odd, 8, 2)) for odd in (0, 1)]
+        return context.make_tuple(builder, signature.return_type, lines)
+
+    return types.UniTuple(line0, 4)(line0, line1, line2, line3), emit
+
+
+@intrinsic
+def widen(typer: Any, quad: Any) -> Any:
+    """A line that holds each lane of `quad` four times in a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], (lane // QUAD for lane in range(LINE)))
+
+    return VectorType(LINE)(quad), emit
+
+
+@intrinsic
+def without_each_quad(typer: Any, line: Any) -> Any:
+    """Four copies of `line`; in copy `i`, quad `i` is zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        masks = ([4 if quad == gap else quad for quad in range(4)] for gap in range(4))
+        lines = [_shuffle_quads(builder, args[0], args[0].type(None), mask) for mask in masks]
+        return context.make_tuple(builder, signature.return_type, lines)
+
+    return types.UniTuple(line, 4)(line), emit
+
+
+@intrinsic
+def prefetch(typer: Any, pointer: Any) -> Any:
+    """Start to fetch the cache line at `pointer`. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for_reading, into_level_2, as_data = _INT(0), _INT(2), _INT(1)
+        address = builder.bitcast(args[0], cgutils.voidptr_t)
+        hints = [address, for_reading, into_level_2, as_data]
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), hints)
+
+    return types.void(pointer), emit
