@@ -103,6 +103,6 @@ def _fetch_bytes(text: bytes, buffer: Array) -> None:
 
 def _fetch_damaged(error: Exception, buffer: Array) -> None:
     raise BlockError(
-        f"cannot unpack the text from here on ({error}); "
+        f"unpacking fails at or after this line ({error}); "
         "get a whole copy, or drop the .gz if it is not a gzip file."
     )

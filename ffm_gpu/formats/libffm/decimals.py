@@ -7,14 +7,14 @@ the product are each held as a sum of two floats, which is good to about 31 digi
 import math
 
 import numpy as np
-from numba.extending import register_jitable
 
-from ffm_gpu.formats.libffm.intrinsics import multiply_add
+from ffm_gpu.formats.libffm.intrinsics import inlined, multiply_add
 
 MAX_DIGITS = 18
 """How many decimal digits always fit in an int64."""
 
 _MAX_EXPONENT = 350  # Beyond it, any number of up to MAX_DIGITS digits is zero or infinite.
+_SMALLEST_NORMAL = 2.0**-1022
 
 
 def _factors_of_power(exponent: int) -> tuple[float, float, float]:
@@ -28,16 +28,20 @@ def _factors_of_power(exponent: int) -> tuple[float, float, float]:
 _POWERS = np.array([_factors_of_power(e) for e in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1)])
 
 
-@register_jitable
+@inlined
 def to_float(digits: int, fraction: float, exponent: int) -> float:
     """The float64 nearest to `(digits + fraction) * 10**exponent`."""
     power = min(max(exponent, -_MAX_EXPONENT), _MAX_EXPONENT) + _MAX_EXPONENT
     high = float(digits)
     high, low = _times_five(high, (digits - int(high)) + fraction, power)
-    return (high + low) * float(_POWERS[power, 2])
+    two = float(_POWERS[power, 2])
+    number = (high + low) * two
+    if 0 < number <= _SMALLEST_NORMAL:  # Only here does `two` round, so add back what was lost.
+        number += ((high - number / two) + low) * two
+    return number
 
 
-@register_jitable
+@inlined
 def to_decimal(number: float, single: bool) -> tuple[int, int]:
     """A short `(digits, exponent)` that reads back as the finite, positive `number`.
 
@@ -61,7 +65,7 @@ def to_decimal(number: float, single: bool) -> tuple[int, int]:
     return digits, exponent
 
 
-@register_jitable
+@inlined
 def _times_five(high: float, low: float, power: int) -> tuple[float, float]:
     """`high + low` times the power of five in row `power` of the table, again as a sum."""
     five_high, five_low = _POWERS[power, 0], _POWERS[power, 1]

@@ -9,18 +9,22 @@ TOKEN = re.compile(rb"[^ \t,\r\n]+")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1f\ufffd]")
-_MAX_SHOWN = 60
+_MAX_SHOWN, _MAX_BYTES_SHOWN = 60, 16
 
 
 def diagnose(text: bytes, stop: int, labelled: bool) -> str:
     """Explain why the token at `text[stop]` is refused, in a file that is `labelled` or not."""
     line_start = max(text.rfind(line_break, 0, stop) for line_break in (b"\n", b"\r")) + 1
     earlier = TOKEN.findall(text, line_start, stop)
-    token = next(TOKEN.finditer(text, stop)).group().decode(errors="replace")
-
+    raw = next(TOKEN.finditer(text, stop)).group()
+    token = raw.decode(errors="replace")
     if _NOT_TEXT.search(token):
-        remedy = "this is not UTF-8 text; save it as UTF-8, or add .gz to a gzip file's name"
-    elif not token.isascii():
+        return (
+            f"got {raw[:_MAX_BYTES_SHOWN]!r}, which is not UTF-8 text; "
+            "save the file as UTF-8, or end its name in .gz if it is a gzip file."
+        )
+
+    if not token.isascii():
         remedy = "use only ASCII digits, signs and spaces"
     elif not earlier and labelled:
         remedy = _label_remedy(token)

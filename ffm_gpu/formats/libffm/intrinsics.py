@@ -4,13 +4,31 @@ Text is reached by address, which spares each byte an index check for negative n
 call a reference count. Nothing checks bounds, so the owner of a buffer must leave room.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def inlined(function: Function) -> Function:
+    """Let compiled code call `function`, which becomes part of its caller."""
+    return cast(Function, register_jitable(forceinline=True)(function))
+
+
+@intrinsic
+def address_of(typing_context: Any, array: Any) -> Any:
+    """Where `array` begins. It is signed, so that sums with other integers stay integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, _WORD)
+
+    return types.int64(array), generate
 
 
 @intrinsic

@@ -5,14 +5,20 @@ after it. None steps over a line break, so the one in `PADDING` keeps them all i
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
-from numba.extending import register_jitable
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.formats.libffm.decimals import MAX_DIGITS, to_float
-from ffm_gpu.formats.libffm.intrinsics import load_byte, load_word, trailing_zeros
+from ffm_gpu.formats.libffm.intrinsics import (
+    address_of,
+    inlined,
+    load_byte,
+    load_word,
+    trailing_zeros,
+)
 
 PADDING = b"\n" * 8
 """What must follow the text in memory: it ends the last line, and words are loaded whole."""
@@ -25,8 +31,6 @@ _NO_ID = -1
 _FULL_DIGITS = 10 ** (MAX_DIGITS - 1)
 _HUGE_EXPONENT = 10**15
 _EACH_BYTE = 0x0101010101010101
-
-_inlined = register_jitable(forceinline=True)
 
 
 @njit(nogil=True, cache=True)
@@ -50,7 +54,7 @@ def parse(
     complete : whether all rows have the same fields, 0, 1, 2 and so on, in that order
     all_ones : whether every value is 1
     """
-    start = at = np.int64(text.ctypes.data)
+    start = at = address_of(text)
     end = start + len(text)
     n_lines = n_rows = n_entries = feature_bits = irregular = 0
     all_ones = True
@@ -86,7 +90,7 @@ def parse(
     return at - start, n_lines, n_rows, feature_bits, n_entries > 0 and not irregular, all_ones
 
 
-@_inlined
+@inlined
 def _read_entry(at: int) -> tuple[int, int, np.float32, int]:
     """Read `field:feature:value`. The value is not finite if any part is bad."""
     field, at = _read_id(at)
@@ -100,7 +104,7 @@ def _read_entry(at: int) -> tuple[int, int, np.float32, int]:
     return _NO_ID, _NO_ID, np.float32(math.nan), at
 
 
-@_inlined
+@inlined
 def _read_id(at: int) -> tuple[int, int]:
     """Read a run of digits. Gives `_NO_ID` if there is none, or if it exceeds an int64."""
     number, n_digits = _leading_digits(load_word(at))
@@ -117,9 +121,10 @@ def _read_id(at: int) -> tuple[int, int]:
     return number, at
 
 
-@_inlined
-def _leading_digits(word: np.uint64) -> tuple[int, int]:
-    """The number that begins the eight bytes `word`, and its length, found without a branch."""
+@inlined
+def _leading_digits(word: Any) -> tuple[Any, int]:
+    """The number that begins the eight bytes of the uint64 `word`, and its length."""
+    # There is no branch, because the lengths of hashed ids cannot be predicted.
     word ^= np.uint64(_ZERO * _EACH_BYTE)
     # A digit is now a byte below 10. Any other has its top bit set, or gets it by adding 118.
     others = (word | (word + np.uint64(118 * _EACH_BYTE))) & np.uint64(0x8080808080808080)
@@ -131,7 +136,7 @@ def _leading_digits(word: np.uint64) -> tuple[int, int]:
     return np.int64(word * np.uint64(10_000 << 32 | 1) >> np.uint64(32)), n_digits
 
 
-@_inlined
+@inlined
 def _read_number(at: int) -> tuple[float, int]:
     """Read a decimal number that ends its token. Gives NaN for anything else."""
     sign, at = _read_sign(at)
@@ -167,34 +172,34 @@ def _read_number(at: int) -> tuple[float, int]:
     return sign * to_float(digits, fraction, exponent), at
 
 
-@_inlined
+@inlined
 def _read_sign(at: int) -> tuple[int, int]:
     negative, positive = load_byte(at) == _MINUS, load_byte(at) == _PLUS
     return 1 - 2 * negative, at + (negative | positive)
 
 
-@_inlined
+@inlined
 def _skip_separators(at: int) -> int:
     while _is_separator(load_byte(at)):
         at += 1
     return at
 
 
-@_inlined
+@inlined
 def _ends_token(byte: int) -> bool:
-    return bool(_is_separator(byte) | _is_line_break(byte))
+    return _is_separator(byte) | _is_line_break(byte)
 
 
-@_inlined
+@inlined
 def _is_separator(byte: int) -> bool:
     return (byte == _SPACE) | (byte == _TAB) | (byte == _COMMA)
 
 
-@_inlined
+@inlined
 def _is_line_break(byte: int) -> bool:
     return (byte == _LF) | (byte == _CR)
 
 
-@_inlined
+@inlined
 def _is_digit(byte: int) -> bool:
     return (byte >= _ZERO) & (byte < _ZERO + 10)

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 from numba import njit
-from numba.extending import register_jitable
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.formats.libffm.decimals import MAX_DIGITS, to_decimal
-from ffm_gpu.formats.libffm.intrinsics import store_byte
+from ffm_gpu.formats.libffm.intrinsics import address_of, inlined, store_byte
 
 MAX_NUMBER_BYTES = len("-1.23456789012345678e-308\n")
 MAX_ENTRY_BYTES = len(f"{2**31}:{2**63}:") + MAX_NUMBER_BYTES
@@ -28,12 +27,12 @@ def print_rows(
     Each row needs a label or an entry. `text` needs `MAX_NUMBER_BYTES` for each label and
     `MAX_ENTRY_BYTES` for each entry.
     """
-    start = at = np.int64(text.ctypes.data)
+    start = at = address_of(text)
     for row in range(len(offsets) - 1):
         if len(labels):
             at = store_byte(_put_number(at, labels[row], False), _SPACE)
         for entry in range(offsets[row], offsets[row + 1]):
-            at = store_byte(_put_integer(at, np.int64(fields[entry])), _COLON)
+            at = store_byte(_put_integer(at, fields[entry]), _COLON)
             at = store_byte(_put_integer(at, features[entry]), _COLON)
             at = store_byte(_put_number(at, np.float64(values[entry]), True), _SPACE)
         store_byte(at - 1, _LF)
@@ -46,13 +45,13 @@ def print_numbers(text: Array, numbers: Array, single: bool) -> int:
 
     `text` needs `MAX_NUMBER_BYTES` for each. With `single`, they are float32 held in float64.
     """
-    start = at = np.int64(text.ctypes.data)
+    start = at = address_of(text)
     for number in numbers:
         at = store_byte(_put_number(at, number, single), _LF)
     return int(at - start)
 
 
-@register_jitable
+@inlined
 def _put_number(at: int, number: float, single: bool) -> int:
     """Put a finite number, in few digits that read back as it: as a float32, with `single`."""
     if math.copysign(1.0, number) < 0:
@@ -75,12 +74,12 @@ def _put_number(at: int, number: float, single: bool) -> int:
     return _put_integer(at, abs(magnitude))
 
 
-@register_jitable
+@inlined
 def _put_integer(at: int, number: int) -> int:
     return _put_digits(at, number, _count_digits(number), 0)
 
 
-@register_jitable
+@inlined
 def _put_digits(at: int, digits: int, n_digits: int, n_decimals: int) -> int:
     """Put the last `n_digits` of `digits`, with a point before the last `n_decimals` if any."""
     end = at = at + n_digits + (n_decimals > 0)
@@ -95,7 +94,7 @@ def _put_digits(at: int, digits: int, n_digits: int, n_decimals: int) -> int:
     return end
 
 
-@register_jitable
+@inlined
 def _count_digits(number: int) -> int:
     n_digits = 1
     while n_digits <= MAX_DIGITS and number >= _POWERS_OF_TEN[n_digits]:

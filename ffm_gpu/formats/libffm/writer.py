@@ -3,7 +3,6 @@
 import gzip
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -52,7 +51,7 @@ def write_libffm(data: Dataset, path: PathLike, n_jobs: int | None = None) -> No
     labels = np.empty(0) if data.labels is None else move(data.labels, np, np.float64)
 
     def print_block(start: int, end: int) -> Array:
-        offsets, fields, features, values = _slice(rows, start, end).entries()
+        offsets, fields, features, values = _entries(rows, start, end)
         room = (end - start) * MAX_NUMBER_BYTES + len(features) * MAX_ENTRY_BYTES
         text = np.empty(room, dtype=np.uint8)
         features = features.astype(np.int64, copy=False)
@@ -87,7 +86,10 @@ def _check_lossless(data: Dataset, rows: Rows) -> None:
             "save them apart, and write dataclasses.replace(data, weights=None)."
         )
     if data.labels is None:
-        empty = (rows.features == HOLE).all(axis=1) if rows.is_grid else np.diff(rows.offsets) == 0
+        if rows.offsets is None:
+            empty = np.all(rows.features == HOLE, axis=1)
+        else:
+            empty = np.diff(rows.offsets) == 0
         if empty.any():
             raise DataError(
                 f"{data.source} row {first(empty)}: no entries and no label make a blank line, "
@@ -110,13 +112,14 @@ def _block_starts(rows: Rows) -> list[int]:
     return [int(row) for row in np.flatnonzero(np.diff(blocks, prepend=-1))]
 
 
-def _slice(rows: Any, start: int, end: int) -> Rows:
+def _entries(rows: Rows, start: int, end: int) -> tuple[Array, ...]:
+    """Like `rows.entries()`, for the rows from `start` up to `end`."""
     if rows.is_grid:
         values = None if rows.values is None else rows.values[start:end]
-        return replace(rows, features=rows.features[start:end], values=values)
-    offsets = rows.offsets[start : end + 1]
-    owned = slice(offsets[0], offsets[-1])
-    return Rows(rows.features[owned], rows.values[owned], offsets - offsets[0], rows.fields[owned])
+        return Rows(rows.features[start:end], values, unit=rows.unit).entries()
+    offsets, *columns = rows.entries()
+    offsets = offsets[start : end + 1]
+    return offsets - offsets[0], *(column[offsets[0] : offsets[-1]] for column in columns)
 
 
 def _write_blocks(
