@@ -74,6 +74,8 @@ def _entries(plan: Plan, workload: str) -> Iterator[tuple[str, str, int]]:
 
 
 def _count_rows(workload: Workload, plan: Plan, slowdown: int) -> int:
+    if workload.log is None:
+        return workload.n_rows
     n_rows = min(workload.n_rows, plan.max_rows or workload.n_rows)
     return min(n_rows, max(n_rows // slowdown, _MIN_ROWS))
 

@@ -25,7 +25,7 @@ _GOALS = {
         Goal("training", "speed", "train_rows_per_s", _CPU_PEERS, 2),
         Goal("scoring", "speed", "score_rows_per_s", _CPU_PEERS, 4),
         Goal("parsing", "speed", "parse_mb_per_s", ("libffm",), 4),
-        Goal("text to model", "process", "seconds", ("xlearn",), 2.5),
+        Goal("text to model", "process", "seconds", _PROGRAMS, 2.5),
         Goal("memory, text to model", "process", "peak_mb", ("xlearn",), 1),
         Goal("text to libffm's loss", "race", "seconds", _PROGRAMS, 1),
     ),

@@ -14,14 +14,20 @@ _MARK = "figures: "
 
 
 def in_worker(function: str, device: str, trial: Trial) -> Iterator[Figures]:
-    """What `bench.module:function` yields for `(device, trial)`, up to any failure."""
+    """What the `module:function` yields for `(device, trial)`, up to any failure.
+
+    Training runs are given the whole worker's peak memory, which covers all their settings.
+    """
     job = trial.folder / "job.pickle"
     job.write_bytes(pickle.dumps((function, device, trial)))
     threads = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(trial.n_threads))
     command = [sys.executable, "-m", __name__, job]
     transcript = process.run(command, trial.folder, trial.deadline, threads)
     for _, match in transcript.matches(f"{_MARK}(.*)"):
-        yield {**json.loads(match[1]), "peak_mb": transcript.peak_mb}
+        figures = json.loads(match[1])
+        if "train_rows_per_s" in figures:
+            figures["peak_mb"] = transcript.peak_mb
+        yield figures
     transcript.checked()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from bench.synthetic import ClickLog
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.flights import load_flights
 
 CRITEO_ROWS = 45_840_617
 CTR_39 = (
@@ -30,12 +31,10 @@ class Workload:
     n_factors: int = 4
 
     def split(self, n_rows: int | None = None, xp: Any = np) -> tuple[Dataset, Dataset]:
-        """Training rows and a fifth as many validation rows, in the namespace `xp`."""
+        """Training and validation rows in the namespace `xp`. A log gives five to one."""
         if self.log is None:
-            from ffm_gpu.flights import load_flights
-
-            train, valid, _ = load_flights()
-            return (train, valid) if xp is np else (train.to("cuda"), valid.to("cuda"))
+            train, valid, _ = (data.to("cpu" if xp is np else "cuda") for data in load_flights())
+            return train, valid
         n_rows = n_rows or self.n_rows
         return self.log.take(n_rows, xp), self.log.take(-(-n_rows // 5), xp, _VALID_START)
 
@@ -70,7 +69,7 @@ WORKLOADS = {
         Workload("k-64", ClickLog(_sizes(39)), 30_000, n_factors=64),
         Workload("real-missing", ClickLog(_sizes(39), presence=0.7, real_values=True), 200_000),
         Workload("entries-300", ClickLog(_sizes(20), entries_per_field=15), 20_000),
-        Workload("flights", None, 0),
+        Workload("flights", None, 63_860),
         Workload("rows-1000", ClickLog(_sizes(39, largest=100)), 1_000),
     )
 }

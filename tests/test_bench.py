@@ -20,6 +20,10 @@ def test_ctr_39_resembles_criteo():
     assert WORKLOADS["ctr-39"].bytes_per_row == 39 * 38 * 4 * 4
 
 
+def test_the_flights_have_the_size_that_reports_give():
+    assert len(WORKLOADS["flights"].split()[0]) == WORKLOADS["flights"].n_rows
+
+
 @pytest.mark.parametrize("name", ["k-2", "real-missing", "entries-300"])
 def test_rows_do_not_depend_on_how_many_are_taken(name):
     log = WORKLOADS[name].log
