@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array, as_array, beside, first, move, namespace
+from ffm_gpu.backends import open_backend
 from ffm_gpu.errors import DataError
 from ffm_gpu.rows import Rows, arrange, running_total
 
@@ -147,6 +148,18 @@ class Dataset:
         """The largest feature plus one."""
         return _end(self.rows.features)
 
+    def to(self, device: str) -> "Dataset":
+        """These rows on `device`, named as for `FFM`, so that later calls need not copy them."""
+        backend = open_backend(device)
+        with backend.activate():
+            labels, weights = (
+                None if column is None else move(column, backend.xp)
+                for column in (self.labels, self.weights)
+            )
+            moved = Dataset(self.rows.moved(backend.xp), labels, weights, self.source)
+            backend.synchronize()
+        return moved
+
     def to_rows(self) -> list[list[Entry]]:
         """The rows as lists of `(field, feature, value)`, each sorted by field."""
         offsets, *columns = (array.tolist() for array in self.rows.moved(np).entries())
@@ -197,7 +210,9 @@ def _ids(ids: Array, name: str, place: Rows, end: int) -> Array:
         end = min(end, 2 ** (np.finfo(ids.dtype).nmant + 1))
         largest = float(ids.max()) if (xp.floor(xp.abs(ids)) == ids).all() else end
     else:
-        largest = int(ids.max()) if int(ids.min()) >= 0 else end
+        # Read as unsigned, a negative id is a huge one, so one pass finds both faults.
+        end = min(end, 2 ** (8 * ids.itemsize - (ids.dtype.kind == "i")))
+        largest = int(ids.view(ids.dtype.str.replace("i", "u")).max())
     if largest >= end:
         entry = first((ids < 0) | (ids >= float(end)) | (xp.floor(ids) != ids))
         raise DataError(

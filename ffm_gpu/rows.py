@@ -8,8 +8,6 @@ from ffm_gpu.arrays import Array, move, namespace
 HOLE = -1
 """The feature of a grid cell that holds no entry."""
 
-_MAX_CELLS_PER_ENTRY = 2  # Emptier rows than this are cheaper in the sparse layout.
-
 
 @dataclass(frozen=True)
 class Rows:
@@ -29,6 +27,7 @@ class Rows:
     fields: Array | None = None  # int32; None in the grid layout
     unit: float = 1.0
     repeats: Array | None = None  # See `with_repeats`.
+    longest: int | None = None  # The most entries in a sparse row, where known.
 
     def __len__(self) -> int:
         return len(self.features) if self.offsets is None else len(self.offsets) - 1
@@ -36,6 +35,11 @@ class Rows:
     @property
     def is_grid(self) -> bool:
         return self.offsets is None
+
+    @property
+    def max_entries(self) -> int:
+        """No row has more entries than this."""
+        return int(self.features.shape[1] if self.is_grid else self.longest or self.features.size)
 
     def moved(self, xp: Any) -> "Rows":
         """The same rows in the namespace `xp`."""
@@ -80,28 +84,39 @@ class Rows:
         return replace(self, repeats=repeats) if repeats.any() else self
 
 
-def arrange(offsets: Array, fields: Array, features: Array, values: Array) -> Rows:
-    """Put sparse entries, in any order within their rows, into the layout that suits them."""
+def suits_grid(n_rows: int, n_fields: int, n_entries: int) -> bool:
+    """Whether rows without a repeated field are full enough to be cheaper as a grid."""
+    return n_rows * n_fields <= 2 * n_entries
+
+
+def arrange(
+    offsets: Array, fields: Array, features: Array, values: Array, n_fields: int | None = None
+) -> Rows:
+    """Put sparse entries, in any order within their rows, into the layout that suits them.
+
+    A grid gets `n_fields` columns, or as many as the fields need.
+    """
     xp = namespace(features)
     if len(features) == 0:
         return Rows(features, values, offsets, fields)
-    n_rows, n_fields = len(offsets) - 1, int(fields.max()) + 1
+    n_rows, n_fields = len(offsets) - 1, n_fields or int(fields.max()) + 1
     step = _smallest_field_step(offsets, fields)
     if step < 0:
         order = xp.argsort(_owners(offsets) * n_fields + fields, kind="stable")
         fields, features, values = fields[order], features[order], values[order]
         step = _smallest_field_step(offsets, fields)
-    if step == 0 or n_rows * n_fields > _MAX_CELLS_PER_ENTRY * len(features):
-        return Rows(features, values, offsets, fields)
+    if step == 0 or not suits_grid(n_rows, n_fields, len(features)):
+        longest = int((offsets[1:] - offsets[:-1]).max())
+        return Rows(features, values, offsets, fields, longest=longest)
 
     shape = (n_rows, n_fields)
     if n_rows * n_fields == len(features):
         return Rows(features.reshape(shape), None if (values == 1).all() else values.reshape(shape))
     cells = _owners(offsets) * n_fields + fields
-    grid = Rows(xp.full(shape, HOLE, dtype=features.dtype), xp.zeros(shape, dtype=values.dtype))
-    for target, source in ((grid.features, features), (grid.values, values)):
-        target.ravel()[cells] = source
-    return grid
+    grid_features = xp.full(shape, HOLE, dtype=features.dtype)
+    grid_values = xp.zeros(shape, dtype=values.dtype)
+    grid_features.ravel()[cells], grid_values.ravel()[cells] = features, values
+    return Rows(grid_features, grid_values)
 
 
 def running_total(counts: Array) -> Array:

@@ -1,5 +1,13 @@
+import sys
+from contextlib import contextmanager
+from functools import cache
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ffm_gpu import DeviceError
+from ffm_gpu.backends import open_backend
+from tests.emulator import cupy as emulated_cupy
 
 settings.register_profile(
     "seeded",
@@ -12,7 +20,47 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["reference", "cpu"])
+@cache
+def has_gpu():
+    try:
+        open_backend("cuda")
+    except DeviceError:
+        return False
+    return True
+
+
+@contextmanager
+def _provide(name):
+    """Give the `device` argument for a name, where "emulated" is "cuda" on the emulator."""
+    if name == "cuda" and not has_gpu():
+        pytest.skip("needs a GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "emulated":
+            patch.setitem(sys.modules, "cupy", emulated_cupy)
+        yield name.replace("emulated", "cuda")
+
+
+@pytest.fixture(params=["reference", "cpu", "emulated", "cuda"])
 def device(request):
-    """Each device in turn."""
-    return request.param
+    """Every device in turn."""
+    with _provide(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=["emulated", "cuda"])
+def gpu(request):
+    """The emulated GPU, then a real one."""
+    with _provide(request.param) as name:
+        yield name
+
+
+@pytest.fixture
+def emulated_gpu():
+    with _provide("emulated") as name:
+        yield name
+
+
+@pytest.fixture
+def real_gpu():
+    with _provide("cuda") as name:
+        yield name

@@ -1,7 +1,7 @@
 """What a backend computes. Everything else is written once, above the backends.
 
 Backends trust their arguments: ids are in range, numbers are finite, and every array is
-C-contiguous and lies on the backend's device. No method waits for the device.
+C-contiguous and lies on the backend's device. Only `synchronize` waits for the device.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -107,6 +107,9 @@ class Backend(Protocol):
     def activate(self) -> AbstractContextManager[object]:
         """The context that every other call, and all work on `xp` arrays, runs in."""
 
+    def synchronize(self) -> None:
+        """Wait for the work that was started."""
+
     def free_bytes(self) -> int:
         """How much more memory can be allocated."""
 
@@ -146,6 +149,9 @@ class HostBackend:
 
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def synchronize(self) -> None:
+        """Host arithmetic has ended by the time its call returns."""
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available

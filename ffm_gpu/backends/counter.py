@@ -4,6 +4,7 @@ The arguments are uint64. `mix`, `uniform` and `permute` are plain arithmetic: t
 arrays, and Numba compiles them for scalars. `kernels/counter.cuh` is their twin in CUDA C.
 """
 
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,13 @@ def count_half_bits(n: int) -> int:
     return max(1, ((n - 1).bit_length() + 1) // 2)
 
 
-def derive_key(seed: int, purpose: int, index: int = 0) -> int:
+class Purpose(IntEnum):
+    START = 0
+    ORDER = 1
+    HOLD_OUT = 2
+
+
+def derive_key(seed: int, purpose: Purpose, index: int = 0) -> int:
     """An independent key for each purpose and index under one seed."""
     with np.errstate(over="ignore"):
         return int(mix(mix(np.uint64(seed), np.uint64(purpose)), np.uint64(index)))

@@ -1,0 +1,158 @@
+"""Launch the kernels, on the stream that is current."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, import_cupy
+from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
+from ffm_gpu.backends.counter import count_half_bits
+from ffm_gpu.backends.cuda.kernels import load_kernel, pack_rows
+from ffm_gpu.backends.cuda.variants import WARP, Tuning, ceil_div, define_constants
+from ffm_gpu.backends.cuda.workspace import Workspace, count_slots
+from ffm_gpu.errors import DeviceError, OutOfMemoryError
+from ffm_gpu.rows import Rows
+
+_FLAT_THREADS = 256
+
+
+class CudaBackend:
+    dtype: Any = np.float32
+
+    def __init__(
+        self, index: int | None = None, deterministic: bool = False, tuning: Tuning | None = None
+    ) -> None:
+        self.xp = import_cupy()
+        self._deterministic, self._tuning = deterministic, tuning or Tuning()
+        self._workspace: Workspace | None = None
+        try:
+            self._index = self.xp.cuda.Device(index).id
+            with self.xp.cuda.Device(self._index) as device:
+                self._n_sms = device.attributes["MultiProcessorCount"]
+                self.shuffle(1, 0)  # Proves the driver and the compiler.
+        except (RuntimeError, self.xp.cuda.compiler.CompileException) as error:
+            name = "cuda" if index is None else f"cuda:{index}"
+            cause = str(error).strip().partition("\n")[0]
+            raise DeviceError(
+                f"The device {name!r} does not work ({cause}); check nvidia-smi and that CuPy "
+                "matches its CUDA version, or use the device 'cpu'."
+            ) from error
+        self.device = f"cuda:{self._index}"
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        with self.xp.cuda.Device(self._index):
+            try:
+                yield
+            except self.xp.cuda.memory.OutOfMemoryError as error:
+                raise OutOfMemoryError(
+                    f"{self.device} has {self.free_bytes() / 1e9:.3g} GB free ({error}); "
+                    "use fewer rows at a time, a smaller batch_size or the device 'cpu'."
+                ) from error
+            except BaseException:
+                self._workspace = None  # An interrupted step may have left it uncleared.
+                raise
+
+    def synchronize(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+
+    def free_bytes(self) -> int:
+        unused = self.xp.get_default_memory_pool().free_bytes()
+        return int(self.xp.cuda.Device(self._index).mem_info[0] + unused)
+
+    def zeros(self, shape: tuple[int, int]) -> Array:
+        return self.xp.zeros(shape, dtype=self.dtype)
+
+    def randomize(self, weights: Weights, key: int, low: float, high: float) -> None:
+        layout = weights.layout
+        sizes = map(np.int32, (layout.n_fields, layout.n_factors, layout.stride, layout.width))
+        draws = (np.uint64(key), np.float32(low), np.float32(high))
+        launch = self._flat(layout.n_features * WARP)
+        arguments = (weights.table, layout.n_features, *sizes, *draws)
+        load_kernel(self.xp, "random.cu", "randomize")(*launch, arguments)
+
+    def shuffle(self, n_rows: int, key: int) -> Array:
+        order = self.xp.empty(n_rows, dtype=np.int64)
+        arguments = (order, n_rows, np.uint64(key), np.int32(count_half_bits(n_rows)))
+        load_kernel(self.xp, "random.cu", "shuffle")(*self._flat(n_rows), arguments)
+        return order
+
+    def normalize(self, rows: Rows) -> Array:
+        values = self.xp.empty(rows.features.shape, dtype=self.dtype)
+        arguments = (pack_rows(rows), len(rows), values)
+        load_kernel(self.xp, "prepare.cu", "normalize")(*self._flat(len(rows) * WARP), arguments)
+        return values
+
+    def find_features(self, rows: Rows, order: Array, n_features: int) -> Array:
+        found = self.xp.zeros(n_features, dtype=bool)
+        arguments = (pack_rows(rows, order), len(order), found)
+        load_kernel(self.xp, "prepare.cu", "find_features")(*self._per_entry(rows, len(order)), arguments)
+        return found
+
+    def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
+        layout, n_rows = weights.layout, len(rows if order is None else order)
+        constants = self._define(layout, rows)
+        scores = self.xp.empty(n_rows, dtype=self.dtype)
+        load_kernel(self.xp, "score.cu", "score", tuple(constants.items()))(
+            (self._count_row_blocks(n_rows),),
+            (constants["THREADS_PER_ROW"],),
+            (pack_rows(rows, order), n_rows, weights.table, np.int32(layout.n_features), scores),
+        )
+        return scores
+
+    def train(
+        self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
+    ) -> Array:
+        layout, n_rows = weights.layout, len(order)
+        batch_size = min(rule.batch_size, n_rows)
+        constants = self._define(layout, rows)
+        claim, gradient, update, train_in_one_block = (
+            load_kernel(self.xp, "train.cu", name, tuple(constants.items()))
+            for name in ("claim", "gradient", "update", "train_in_one_block")
+        )
+        n_slots = count_slots(layout, rows, batch_size)
+        loss = self.xp.zeros((), dtype=np.float64)
+        step = self._reserve(layout, n_slots).pack_step(weights, rows, targets, rule, loss)
+        packed_rows, row_threads = pack_rows(rows, order), (constants["THREADS_PER_ROW"],)
+
+        if batch_size <= self._tuning.max_one_block_batch:
+            train_in_one_block((1,), row_threads, (packed_rows, step, n_rows, batch_size))
+            return loss
+        claiming = self._per_entry(rows, batch_size)
+        updating = self._flat(ceil_div(n_slots, constants["SLOTS_PER_TURN"]) * _FLAT_THREADS)
+        n_blocks = self._count_row_blocks(batch_size)
+        n_partials = np.int32(n_blocks)
+        for first in range(0, n_rows, batch_size):
+            n_batch_rows = min(batch_size, n_rows - first)
+            claim(*claiming, (packed_rows, step, first, n_batch_rows))
+            gradient((n_blocks,), row_threads, (packed_rows, step, first, n_batch_rows))
+            update(*updating, (step, n_partials, n_batch_rows))
+        return loss
+
+    def _define(self, layout: Layout, rows: Rows) -> dict[str, int]:
+        return define_constants(layout, not rows.is_grid, self._deterministic, self._tuning)
+
+    def _reserve(self, layout: Layout, n_slots: int) -> Workspace:
+        kept = self._workspace
+        if kept is not None and kept.layout == layout and kept.n_slots >= n_slots:
+            return kept
+        kept = self._workspace = None  # Frees the old one first.
+        max_blocks = self._n_sms * self._tuning.row_blocks_per_sm
+        self._workspace = Workspace(
+            self.xp, layout, n_slots, max_blocks, self._deterministic, self._tuning
+        )
+        return self._workspace
+
+    def _count_row_blocks(self, n_rows: int) -> int:
+        return int(min(n_rows, self._n_sms * self._tuning.row_blocks_per_sm))
+
+    def _per_entry(self, rows: Rows, n_rows: int) -> tuple[tuple[int], tuple[int]]:
+        """The launch that suits `for_each_entry`."""
+        return self._flat(n_rows * (rows.max_entries if rows.is_grid else WARP))
+
+    def _flat(self, n_threads: int) -> tuple[tuple[int], tuple[int]]:
+        """Blocks and threads for a kernel that strides over `n_threads` items."""
+        most = self._n_sms * self._tuning.flat_blocks_per_sm
+        return (max(1, min(most, ceil_div(n_threads, _FLAT_THREADS))),), (_FLAT_THREADS,)

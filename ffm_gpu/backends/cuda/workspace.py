@@ -1,0 +1,62 @@
+"""The device memory that a training step works in. `kernels/step.cuh` explains its parts."""
+
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
+from ffm_gpu.backends.cuda.kernels import pack
+from ffm_gpu.backends.cuda.variants import Tuning
+from ffm_gpu.rows import Rows
+
+
+def count_slots(layout: Layout, rows: Rows, n_batch_rows: int) -> int:
+    """The most features that one batch can use twice."""
+    n_entries = min(n_batch_rows * rows.max_entries, rows.features.size)
+    return max(1, min(layout.n_features, n_entries // 2))
+
+
+class Workspace:
+    """Every step leaves it cleared, so one serves all steps that need no more slots."""
+
+    def __init__(
+        self, xp: Any, layout: Layout, n_slots: int, n_blocks: int, exact: bool, tuning: Tuning
+    ) -> None:
+        self.layout, self.n_slots = layout, n_slots
+        sum_type = np.dtype(np.float64 if exact else np.float32)
+        hot_feature_bytes = tuning.hot_copies * layout.width * sum_type.itemsize
+        self._max_hot = min(n_slots, tuning.hot_bytes // hot_feature_bytes)
+        n_copies = self._max_hot * tuning.hot_copies
+        self._slots = xp.zeros((n_slots + n_copies, layout.width), dtype=sum_type)
+        self._owners = xp.empty(n_slots, dtype=np.int32)
+        self._claims = xp.zeros((layout.n_features, 4), dtype=np.int32)
+        self._counters = xp.zeros(3, dtype=np.int32)
+        self._partials = xp.empty((n_blocks, 2), dtype=np.float64)
+
+    def pack_step(
+        self, weights: Weights, rows: Rows, targets: Targets, rule: Rule, loss: Array
+    ) -> Array:
+        """The `Step` of `step.cuh`."""
+        return pack(
+            labels=targets.labels,
+            sample_weights=targets.weights,
+            repeats=rows.repeats,
+            table=weights.table,
+            squares=weights.squares if rule.optimizer == "adagrad" else None,
+            claims=self._claims,
+            owners=self._owners,
+            slots=self._slots,
+            counters=self._counters,
+            partials=self._partials,
+            loss=loss,
+            n_features=np.int32(self.layout.n_features),
+            first_copy=np.int32(self.n_slots),
+            max_hot=np.int32(self._max_hot),
+            learning_rate=np.float32(rule.learning_rate),
+            l2=np.float32(rule.l2),
+            factor_floor=np.float32(rule.factor_floor),
+            linear_floor=np.float32(rule.linear_floor),
+            squared_loss=np.bool_(rule.loss == "squared"),
+            linear=np.bool_(rule.linear),
+        )

@@ -1,0 +1,262 @@
+"""The model class, whose weights stay on their device."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ffm_gpu import fitting
+from ffm_gpu.arrays import Array, move, namespace
+from ffm_gpu.backends import open_backend
+from ffm_gpu.backends.contract import Backend, Loss, Optimizer, Weights
+from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError
+from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.model_file import read_state, write_state
+from ffm_gpu.inputs import prepare_rows
+from ffm_gpu.objective import sigmoid
+from ffm_gpu.settings import Settings, check_integer, check_layout
+from ffm_gpu.state import State, check_memory
+from ffm_gpu.training import Epoch
+from ffm_gpu.vocabulary import Vocabulary
+
+
+class FFM:
+    """A Field-aware Factorization Machine.
+
+    For a row whose entry `a` has the field `f_a`, the feature `j_a` and the value `x_a`,
+
+        raw = bias + sum_a w[j_a] x_a + sum_{a<b} <V[j_a, f_b], V[j_b, f_a]> x_a x_b
+
+    Parameters
+    ----------
+    n_fields, n_features : int
+        Ids run from 0 to these, exclusive; any other is an error. `FFM.for_data` finds the sizes.
+    n_factors : int, default=4
+        Length of each latent vector. Memory and time grow in proportion.
+    learning_rate : float or "auto", default="auto"
+        "auto" is 0.1 for SGD; for AdaGrad it suits the number of epochs that `fit` is given.
+        A number for AdaGrad is on libffm's scale.
+    l2 : float, default=2e-5
+        Penalty on each use of a weight. Raise it if validation loss turns up after one epoch.
+    optimizer : {"adagrad", "sgd"}, default="adagrad"
+    normalize : bool, default=True
+        Scale each row to unit length.
+    linear : bool, default=True
+        False drops the bias and the linear weights, which leaves libffm's model.
+    batch_size : int or "auto", default="auto"
+        Rows per step. "auto" grows with the data, up to 65,536; a GPU needs thousands.
+    device : {"auto", "cuda", "cuda:N", "cpu", "reference"}, default="auto"
+        "auto" takes a GPU that works, or else the CPU. "reference" is the slow float64 oracle.
+    n_jobs : int, optional
+        CPU threads; all cores by default.
+    random_state : int, optional
+        Fixes the start values and the order of rows, alike on every device.
+    loss : {"logistic", "squared"}, default="logistic"
+        For classes, or for regression. The squared loss is half the squared error.
+    deterministic : bool, default=False
+        Makes GPU runs with one seed agree bit for bit, at some cost in speed. CPU runs always do.
+
+    Attributes
+    ----------
+    history : list of Epoch
+        The losses and times of the last `fit`.
+    best_epoch : int or None
+        The epoch of the last `fit` whose weights the model holds.
+    """
+
+    def __init__(
+        self,
+        n_fields: int,
+        n_features: int,
+        n_factors: int = 4,
+        learning_rate: float | Literal["auto"] = "auto",
+        l2: float = 2e-5,
+        optimizer: Optimizer = "adagrad",
+        normalize: bool = True,
+        linear: bool = True,
+        batch_size: int | Literal["auto"] = "auto",
+        device: str = "auto",
+        n_jobs: int | None = None,
+        random_state: int | None = None,
+        *,
+        loss: Loss = "logistic",
+        deterministic: bool = False,
+    ) -> None:
+        layout = check_layout(n_fields, n_features, n_factors)
+        settings = Settings(learning_rate, l2, optimizer, loss, normalize, linear, batch_size)
+        seed = secrets.randbits(63) if random_state is None else random_state
+        seed = check_integer("random_state", seed, least=0)
+        backend = open_backend(device, n_jobs, deterministic)
+        with backend.activate():
+            check_memory(backend, layout, 1, "The model")
+            weights = Weights(layout, backend.zeros(layout.shape))
+            key = derive_key(seed, Purpose.START)
+            backend.randomize(weights, key, *settings.start_range(layout.n_factors))
+            backend.synchronize()
+        self._adopt(State(weights, settings, seed), backend)
+
+    @classmethod
+    def for_data(cls, data: Dataset, **settings: Any) -> "FFM":
+        """A model with room for exactly the ids in `data`, however large or scattered they are.
+
+        It ignores entries with any other id. `settings` are the other parameters of `FFM`.
+        """
+        vocabulary = Vocabulary.of(_check_dataset(data).rows)
+        if len(vocabulary.features) == 0:
+            raise DataError(f"{data.source} has no entries; training needs at least one.")
+        model = cls(len(vocabulary.fields), len(vocabulary.features), **settings)
+        model._state.vocabulary = vocabulary
+        return model
+
+    def _adopt(self, state: State, backend: Backend) -> None:
+        self._state, self._backend = state, backend
+        self.history: list[Epoch] = []
+        self.best_epoch: int | None = None
+
+    def __repr__(self) -> str:
+        sizes = f"n_fields={self.n_fields}, n_features={self.n_features}"
+        return f"FFM({sizes}, n_factors={self.n_factors}, device={self.device!r})"
+
+    @property
+    def n_fields(self) -> int:
+        return self._state.weights.layout.n_fields
+
+    @property
+    def n_features(self) -> int:
+        return self._state.weights.layout.n_features
+
+    @property
+    def n_factors(self) -> int:
+        return self._state.weights.layout.n_factors
+
+    @property
+    def n_params(self) -> int:
+        """The factors, plus the linear weights and the bias unless `linear` is False."""
+        n_linear = 1 + self.n_features if self.settings.linear else 0
+        return n_linear + self.n_features * self.n_fields * self.n_factors
+
+    @property
+    def settings(self) -> Settings:
+        return self._state.settings
+
+    @property
+    def device(self) -> str:
+        """Where the weights lie: "cuda:N", "cpu" or "reference"."""
+        return self._backend.device
+
+    def raw(self, data: Dataset) -> Array:
+        """Each row's logit or regression value, where `data` lies: a NumPy or a CuPy array."""
+        return self._score(data, lambda scores: scores)
+
+    def predict(self, data: Dataset) -> Array:
+        """Like `raw`, but with probabilities in place of logits."""
+        return self._score(data, sigmoid) if self.settings.loss == "logistic" else self.raw(data)
+
+    def train_step(self, data: Dataset) -> float:
+        """Take one step on all these rows, and return their mean loss before it."""
+        with self._backend.activate():
+            return fitting.take_step(self._state, self._backend, _check_dataset(data))
+
+    def fit(
+        self,
+        data: Dataset,
+        n_epochs: int | None = None,
+        eval_set: Dataset | None = None,
+        *,
+        max_epochs: int = 100,
+        patience: int = 2,
+        held_out: float = 0.1,
+        verbose: bool = False,
+        callback: Callable[[Epoch], object] | None = None,
+    ) -> float:
+        """Train on from the current weights, and return the last epoch's mean loss.
+
+        Parameters
+        ----------
+        n_epochs : int, optional
+            Run exactly this many epochs, on all rows. By default, training stops early and goes
+            back to the weights that had the lowest validation loss.
+        eval_set : Dataset, optional
+            Rows to measure the validation loss on after each epoch.
+        max_epochs, patience : int
+            Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
+        held_out : float, default=0.1
+            The share of `data` that early stopping sets aside if there is no `eval_set`.
+            Fewer than 50 rows are not split, and train for 15 epochs.
+        verbose : bool, default=False
+            Show a progress bar.
+        callback : callable, optional
+            Called with each `Epoch` as it ends.
+        """
+        schedule = fitting.Schedule(n_epochs, max_epochs, patience, held_out)
+        data, eval_set = (
+            _check_dataset(data),
+            None if eval_set is None else _check_dataset(eval_set),
+        )
+        history: list[Epoch] = []
+
+        def report(epoch: Epoch, best_epoch: int) -> None:
+            history.append(epoch)
+            self.history, self.best_epoch = history, best_epoch
+            if callback:
+                callback(epoch)
+
+        with self._backend.activate():
+            fitting.fit(self._state, self._backend, data, eval_set, schedule, report, verbose)
+            self._backend.synchronize()
+        return history[-1].train_loss
+
+    def get_weights(self) -> dict[str, Any]:
+        """The float "bias", and NumPy copies of "linear" and "factors".
+
+        Their shapes are (n_features,) and (n_features, n_fields, n_factors).
+        """
+        with self._backend.activate():
+            return self._state.get_weights()
+
+    def set_weights(self, bias: Any = None, linear: Any = None, factors: Any = None) -> None:
+        """Replace any of the weights, shaped as `get_weights` gives them."""
+        parts = {"bias": bias, "linear": linear, "factors": factors}
+        with self._backend.activate():
+            given = {name: part for name, part in parts.items() if part is not None}
+            self._state.set_weights(given, self._backend)
+            self._backend.synchronize()
+
+    def save(self, path: PathLike) -> None:
+        """Write the model and its optimiser state. A failed save leaves the old file whole."""
+        with self._backend.activate():
+            write_state(self._state, path)
+
+    def _score(self, data: Dataset, link: Callable[[Array], Array]) -> Array:
+        state, backend = self._state, self._backend
+        with backend.activate():
+            rows = prepare_rows(state, backend, _check_dataset(data))
+            if len(rows) == 0:
+                scores = backend.xp.empty(0, dtype=backend.dtype)
+            else:
+                scores = backend.score(state.weights, rows)
+            if self.settings.loss == "squared":
+                scores = state.scale.offset + state.scale.spread * scores.astype(float)
+            return move(link(scores), namespace(data.rows.features))
+
+
+def load(
+    path: PathLike, device: str = "auto", n_jobs: int | None = None, *, deterministic: bool = False
+) -> FFM:
+    """Read a model that `FFM.save` wrote, onto any device. The options are those of `FFM`."""
+    backend = open_backend(device, n_jobs, deterministic)
+    model = FFM.__new__(FFM)
+    with backend.activate():
+        model._adopt(read_state(path, backend), backend)
+        backend.synchronize()
+    return model
+
+
+def _check_dataset(data: object) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise TypeError(
+            f"got a {type(data).__name__}; pass a Dataset, built with Dataset.from_ids, "
+            "Dataset.from_csr, Dataset.from_rows or read_libffm."
+        )
+    return data

@@ -1,0 +1,105 @@
+"""Hyperparameters: their ranges, and what "auto" stands for."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from ffm_gpu.backends.contract import Layout, Loss, Optimizer, Rule
+from ffm_gpu.errors import SettingError
+
+MAX_FIELDS = 4000  # A GPU block keeps 12 bytes a field in its 48 KB of shared memory.
+MAX_FACTORS = 1024
+MAX_FEATURES = 2**31 - 2
+
+_SGD_RATE = 0.1
+_AUTO_RATE = 0.15
+_AUTO_FACTOR_FLOOR = 0.01
+_STEPS_PER_EPOCH = 128
+_AUTO_BATCH_SIZES = (8, 65536)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked hyperparameters, as plain Python values. `FFM` documents them."""
+
+    learning_rate: float | Literal["auto"]
+    l2: float
+    optimizer: Optimizer
+    loss: Loss
+    normalize: bool
+    linear: bool
+    batch_size: int | Literal["auto"]
+
+    def __post_init__(self) -> None:
+        checked = {
+            "l2": check_number("l2", self.l2, zero_allowed=True),
+            "optimizer": _check_choice("optimizer", self.optimizer, get_args(Optimizer)),
+            "loss": _check_choice("loss", self.loss, get_args(Loss)),
+            "normalize": _check_choice("normalize", self.normalize, (True, False)),
+            "linear": _check_choice("linear", self.linear, (True, False)),
+        }
+        if self.learning_rate != "auto":
+            checked["learning_rate"] = check_number("learning_rate", self.learning_rate)
+        if self.batch_size != "auto":
+            checked["batch_size"] = check_integer("batch_size", self.batch_size)
+        vars(self).update(checked)
+
+    def start_range(self, n_factors: int) -> tuple[float, float]:
+        """The interval that the factors start in."""
+        if self.optimizer == "sgd":
+            return 0.0, n_factors**-0.5
+        return -0.4 * n_factors**-0.5, 0.4 * n_factors**-0.5
+
+    def rule(self, n_rows: int, n_epochs: int | None = None) -> Rule:
+        """The step for `n_epochs` epochs over `n_rows` rows; None where training stops early."""
+        batch_size = _choose_batch_size(n_rows) if self.batch_size == "auto" else self.batch_size
+        factor_floor = 1.0
+        if self.learning_rate != "auto":
+            rate = self.learning_rate
+        elif self.optimizer == "sgd":
+            rate = _SGD_RATE
+        else:
+            rate, factor_floor = _AUTO_RATE, _AUTO_FACTOR_FLOOR
+        return Rule(self.loss, self.optimizer, batch_size, rate, self.l2, self.linear, factor_floor)
+
+
+def _choose_batch_size(n_rows: int) -> int:
+    """A power of two that depends on the rows alone, so that all devices take the same steps."""
+    smallest, largest = _AUTO_BATCH_SIZES
+    return min(largest, max(smallest, 1 << (n_rows // _STEPS_PER_EPOCH).bit_length()))
+
+
+def check_layout(n_fields: Any, n_features: Any, n_factors: Any) -> Layout:
+    return Layout(
+        check_integer("n_fields", n_fields, most=MAX_FIELDS),
+        check_integer("n_features", n_features, most=MAX_FEATURES),
+        check_integer("n_factors", n_factors, most=MAX_FACTORS),
+    )
+
+
+def check_integer(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        limits = f"from {least} to {most:,}" if most < 2**63 - 1 else f"of {least} or more"
+        raise SettingError(f"{name} is {value!r}; use an integer {limits}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (0 < number <= float(np.finfo(np.float32).max) or (zero_allowed and number == 0)):
+        limits = "of 0 or more" if zero_allowed else "above 0"
+        raise SettingError(f"{name} is {value!r}; use a finite number {limits}.")
+    return number
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        raise SettingError(f"{name} is {value!r}; use {' or '.join(map(repr, choices))}.")
+    return choices[choices.index(value)]

@@ -1,0 +1,64 @@
+// One thread's share of a row: every THREADS_PER_ROW-th piece, and some of the linear terms.
+#pragma once
+#if SPARSE
+#include "sparse_row.cuh"
+#else
+#include "grid_row.cuh"
+#endif
+
+// A thread issues the loads of its first KEPT_PIECES pieces together, and keeps their operands in
+// registers from the score to the gradient. Any further pieces it gathers a second time.
+class RowShare {
+  const Row& row;
+  Row::Operands kept[KEPT_PIECES];
+
+  __device__ bool find(int turn, Piece& piece) const {
+    return find_piece(turn * THREADS_PER_ROW + threadIdx.x, row.n_fields(), piece) && row.has(piece);
+  }
+
+  __device__ int count_turns() const {
+    return (count_pieces(row.n_fields()) + THREADS_PER_ROW - 1) / THREADS_PER_ROW;
+  }
+
+ public:
+  __device__ explicit RowShare(const Row& row) : row(row) {}
+
+  // Gives every thread the row's score. Oracle: reference.score_row.
+  __device__ float score(const float4* table, int n_features) {
+    Piece piece;
+#pragma unroll
+    for (int turn = 0; turn < KEPT_PIECES; ++turn) {
+      kept[turn] = find(turn, piece) ? row.gather(table, piece) : Row::Operands{};
+    }
+    float sum = threadIdx.x == 0 ? table[quad_at(n_features, LINEAR_QUAD)].x : 0;
+    row.share_entries([&](int, int feature, float value) {
+      sum += value * table[quad_at(feature, LINEAR_QUAD)].x;
+    });
+#pragma unroll
+    for (int turn = 0; turn < KEPT_PIECES; ++turn) {
+      if (find(turn, piece)) sum += row.score(piece, kept[turn]);
+    }
+#pragma unroll(SPARSE ? 1 : 4)
+    for (int turn = KEPT_PIECES; turn < count_turns(); ++turn) {
+      if (find(turn, piece)) sum += row.score(piece, row.gather(table, piece));
+    }
+    return block_sum<THREADS_PER_ROW>(sum);
+  }
+
+  // After `score`: hands in the gradient, given the loss's derivative by the score.
+  // Oracle: reference.add_gradient.
+  __device__ void scatter(const Step& step, float slope) const {
+    Piece piece;
+#pragma unroll
+    for (int turn = 0; turn < KEPT_PIECES; ++turn) {
+      if (find(turn, piece)) row.scatter_piece(step, piece, kept[turn], slope);
+    }
+#pragma unroll 1
+    for (int turn = KEPT_PIECES; turn < count_turns(); ++turn) {
+      if (find(turn, piece)) row.scatter_piece(step, piece, row.gather(step.table, piece), slope);
+    }
+    row.share_entries([&](int entry, int feature, float value) {
+      scatter_linear(step, feature, row.slot(step, entry), slope * value);
+    });
+  }
+};

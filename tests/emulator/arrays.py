@@ -1,0 +1,110 @@
+"""A stand-in for `cupy.ndarray`. Like the real one, it does not mix with NumPy arrays."""
+
+import operator
+import weakref
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+
+METHODS = ("all", "any", "argmax", "astype", "copy", "max", "mean", "min", "ravel", "reshape")
+METHODS += ("sum", "view")
+ATTRIBUTES = ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size")
+
+events = Counter()
+"""How often the host has waited for the device ("sync") and sent it an array ("upload")."""
+
+_arrays_by_pointer = weakref.WeakValueDictionary()
+
+
+class ndarray:
+    __array_ufunc__ = None
+    __hash__ = None
+
+    def __init__(self, host):
+        self.host = np.asarray(host)
+
+    def __repr__(self):
+        return f"emulated {self.host!r}"
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __dlpack__(self):
+        return self
+
+    def __dlpack_device__(self):
+        return (2, 0)
+
+    def __len__(self):
+        return len(self.host)
+
+    def __getitem__(self, index):
+        if any(isinstance(i, ndarray) and i.dtype == bool for i in np.index_exp[index]):
+            events["sync"] += 1  # The size of the result depends on the data.
+        return ndarray(self.host[unwrap(index)])
+
+    def __setitem__(self, index, value):
+        self.host[unwrap(index)] = unwrap(value)
+
+    @property
+    def data(self):
+        _arrays_by_pointer[self.host.ctypes.data] = self
+        return SimpleNamespace(ptr=self.host.ctypes.data)
+
+    @property
+    def device(self):
+        from tests.emulator.cupy import Device
+
+        return Device(0)
+
+    def get(self):
+        events["sync"] += 1
+        return self.host.copy()
+
+
+def find_array(pointer):
+    """The living array whose `data.ptr` this was, or None."""
+    return _arrays_by_pointer.get(pointer)
+
+
+def unwrap(argument):
+    if isinstance(argument, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(argument, tuple | list):
+        return type(argument)(map(unwrap, argument))
+    return argument.host if isinstance(argument, ndarray) else argument
+
+
+def lift(function):
+    """Make a NumPy function take and give device arrays; a reduction gives one of no axes."""
+
+    def lifted(*args, **kwargs):
+        with np.errstate(all="ignore"):
+            result = function(*unwrap(args), **{key: unwrap(arg) for key, arg in kwargs.items()})
+        return tuple(map(ndarray, result)) if isinstance(result, tuple) else ndarray(result)
+
+    return lifted
+
+
+def _download(convert):
+    return lambda self, *args: convert(self.get(), *args)
+
+
+def _reflect(function):
+    return lambda right, left: function(left, right)
+
+
+for _name in METHODS:
+    setattr(ndarray, _name, lift(getattr(np.ndarray, _name)))
+for _name in ATTRIBUTES:
+    setattr(ndarray, _name, property(operator.attrgetter(f"host.{_name}")))
+for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(ndarray, f"__{_name}__", lift(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "lshift"):
+    _function = getattr(operator, f"__{_name}__")
+    setattr(ndarray, f"__{_name}__", lift(_function))
+    setattr(ndarray, f"__r{_name}__", lift(_reflect(_function)))
+    setattr(ndarray, f"__i{_name}__", lift(getattr(operator, f"__i{_name}__")))
+for _convert in (bool, int, float, format, str):
+    setattr(ndarray, f"__{_convert.__name__}__", _download(_convert))
