@@ -9,10 +9,12 @@ from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import HostBackend, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cpu import preparing
+from ffm_gpu.backends.cpu.learning import Lesson
+from ffm_gpu.backends.cpu.lookahead import allocate_lookahead
 from ffm_gpu.backends.cpu.pools import Pools, allocate_pools
 from ffm_gpu.backends.cpu.scoring import score_rows
 from ffm_gpu.backends.cpu.team import start_team
-from ffm_gpu.backends.cpu.training import Lesson, Workspace, measure_shares, train_batches
+from ffm_gpu.backends.cpu.training import Workspace, measure_share, train_batches
 from ffm_gpu.backends.cpu.update import view_step
 from ffm_gpu.backends.cpu.views import Data, view_data, view_model
 from ffm_gpu.rows import Rows
@@ -21,7 +23,7 @@ from ffm_gpu.threads import run_spans, run_threads
 # The least work that pays for one more thread.
 _ITEMS_PER_THREAD = 1 << 17  # draws or entries, where each takes about a nanosecond
 _WEIGHTS_PER_THREAD = 1 << 21  # weights that a call reads
-_WEIGHTS_PER_SHARE = 1 << 18  # weights that a batch reads
+_WEIGHTS_PER_SHARE = 1 << 17  # weights that a batch reads
 _ROW_OVERHEAD = 256  # what a row costs beyond its entries, in weights
 
 
@@ -73,8 +75,8 @@ class CpuBackend(HostBackend):
             try:
                 pools = idle.pop()
             except IndexError:
-                pools = allocate_pools(layout)
-            score_rows(model, data, order, pools, scores, start, stop)
+                pools = allocate_pools(layout), allocate_lookahead()
+            score_rows(model, data, order, *pools, scores, start, stop)
             idle.append(pools)
 
         work = len(scores) * _count_weights(rows, layout)
@@ -131,4 +133,4 @@ def _measure_share(data: Data, lesson: Lesson, batch_size: int, n_shares: int) -
     """The most entries in any share of any batch."""
     if data.offsets is None:
         return -(-batch_size // n_shares) * data.n_columns
-    return max(run_threads(partial(measure_shares, data, lesson, batch_size, n_shares), n_shares))
+    return max(run_threads(partial(measure_share, data, lesson, batch_size, n_shares), n_shares))

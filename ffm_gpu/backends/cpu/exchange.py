@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ffm_gpu.backends.contract import LINE
-from ffm_gpu.backends.cpu.ledger import BIAS, Ledger, get_slot
+from ffm_gpu.backends.cpu.ledger import BIAS, Ledger
 from ffm_gpu.backends.cpu.native import Ints, Longs, Records, allocate, compiled
-from ffm_gpu.backends.cpu.simd import add_to, load
+from ffm_gpu.backends.cpu.slots import add_slot, clear_slot, fetch_parts
 from ffm_gpu.backends.cpu.update import Step, update_record
-from ffm_gpu.backends.cpu.views import Model, get_record, prefetch_record
+from ffm_gpu.backends.cpu.views import Model
 
 _GOLDEN_RATIO = 0x9E3779B1  # of 2**32
-_LOOK_AHEAD = 4
+_POSTS_AHEAD = 4
 
 
 class Exchange(NamedTuple):
@@ -30,6 +30,7 @@ class Exchange(NamedTuple):
     leaders: Ints  # 0 where no other share holds the feature
     n_followers: Ints
     slots: Records
+    masks: Longs
 
 
 def allocate_exchange(n_shares: int, n_accounts: int) -> Exchange:
@@ -44,6 +45,7 @@ def allocate_exchange(n_shares: int, n_accounts: int) -> Exchange:
         leaders=allocate(n_posts, np.int32),
         n_followers=allocate(n_posts, np.int32),
         slots=allocate(n_posts, np.uintp),
+        masks=allocate(n_posts, np.int64),
     )
 
 
@@ -109,10 +111,11 @@ def hold_shared(exchange: Exchange, share: int, ledger: Ledger) -> None:
 
 
 @compiled
-def post_slots(exchange: Exchange, share: int, ledger: Ledger, width: int) -> None:
+def post_slots(exchange: Exchange, share: int, ledger: Ledger) -> None:
     bounds = _get_bounds(exchange, share)
     for post in range(bounds[0], bounds[exchange.n_shares]):
-        exchange.slots[post] = get_slot(ledger, exchange.accounts[post], width)
+        account = exchange.accounts[post]
+        exchange.slots[post], exchange.masks[post] = ledger.slots[account], ledger.masks[account]
 
 
 @compiled
@@ -120,29 +123,44 @@ def merge_posts(exchange: Exchange, owner: int, model: Model, step: Step) -> Non
     """Add each follower's slot to its leader's, and update the feature after the last."""
     for turn in range(1, exchange.n_shares):
         start, stop = _get_run(exchange, owner, turn)
-        for post in range(start, stop):
-            if post + _LOOK_AHEAD < stop:
-                _prefetch_post(exchange, post + _LOOK_AHEAD, model)
-            leader = exchange.leaders[post]
-            if leader == 0 or leader == post:
-                continue
-            summed, slot = exchange.slots[leader], exchange.slots[post]
-            for column in range(0, model.width, LINE):
-                add_to(summed + column, load(slot + column, LINE))
-            exchange.n_followers[leader] -= 1
-            if exchange.n_followers[leader] == 0:
-                update_record(model, exchange.features[post], summed, step)
+        n_followers = _list_followers(exchange, start, stop)
+        followers = exchange.accounts + start
+        for index in range(-_POSTS_AHEAD, n_followers):
+            if index + _POSTS_AHEAD < n_followers:
+                _fetch_post(exchange, followers[index + _POSTS_AHEAD], model)
+            if index >= 0:
+                _merge_post(exchange, followers[index], model, step)
 
 
 @compiled
-def _prefetch_post(exchange: Exchange, post: int, model: Model) -> None:
-    leader = exchange.leaders[post]
-    if leader == 0 or leader == post:
-        return
-    prefetch_record(exchange.slots[post], model.width)
-    prefetch_record(exchange.slots[leader], model.width)
+def _list_followers(exchange: Exchange, start: int, stop: int) -> int:
+    """Write the followers among the posts `start:stop` over their accounts, which have served."""
+    n_followers = 0
+    for post in range(start, stop):
+        exchange.accounts[start + n_followers] = post
+        n_followers += (exchange.leaders[post] != 0) & (exchange.leaders[post] != post)
+    return n_followers
+
+
+@compiled
+def _merge_post(exchange: Exchange, post: int, model: Model, step: Step) -> None:
+    leader, mask = exchange.leaders[post], exchange.masks[post]
+    summed = exchange.slots[leader]
+    clear_slot(summed, mask & ~exchange.masks[leader], model.width)
+    add_slot(summed, exchange.slots[post], mask, model.width)
+    exchange.masks[leader] |= mask
+    exchange.n_followers[leader] -= 1
+    if exchange.n_followers[leader] == 0:
+        update_record(model, exchange.features[post], summed, exchange.masks[leader], step)
+
+
+@compiled
+def _fetch_post(exchange: Exchange, post: int, model: Model) -> None:
+    leader, mask = exchange.leaders[post], exchange.masks[post]
+    fetch_parts(exchange.slots[post], mask, model.width)
+    fetch_parts(exchange.slots[leader], mask, model.width)
     if exchange.n_followers[leader] == 1:
-        feature = exchange.features[post]
-        prefetch_record(get_record(model, feature), model.width)
+        offset = exchange.features[post] * model.width
+        fetch_parts(model.table + offset, mask, model.width)
         if model.squares:
-            prefetch_record(model.squares + feature * model.width, model.width)
+            fetch_parts(model.squares + offset, mask, model.width)

@@ -1,8 +1,4 @@
-"""Add one row's gradient, L2 included, to slots. Oracle: `reference.add_gradient`.
-
-A slot is laid out like a record. The column after the linear weight counts the rows that added
-to it, which SGD divides by.
-"""
+"""Add one row's gradient, L2 included, to slots. Oracle: `reference.add_gradient`."""
 
 import math
 from typing import NamedTuple
@@ -10,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ffm_gpu.backends.contract import LINE, QUAD, Layout
+from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_rest
 from ffm_gpu.backends.cpu.native import Floats, Records, Single, allocate, compiled
 from ffm_gpu.backends.cpu.pairs import scatter_pairs
 from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd
@@ -32,7 +29,7 @@ class Routes(NamedTuple):
 
 def allocate_routes(layout: Layout, n_entries: int) -> Routes:
     return Routes(
-        slots=allocate(n_entries, np.uintp),
+        slots=allocate(n_entries + QUAD, np.uintp),
         targets=allocate(layout.n_fields + QUAD, np.uintp),
         decaying=allocate(layout.n_fields + QUAD, np.uintp),
         pulls=allocate(layout.n_fields * layout.width, np.float32),
@@ -61,8 +58,10 @@ def scatter_row(
     routes: Routes,
     slope: Single,
     step: Step,
+    wanted: Wanted,
 ) -> None:
     """Add the gradient of the row in `pools`, but for the bias, to `routes.slots`."""
+    fetch_rest(wanted, 0, model.tail)
     targets, decaying = routes.slots, pools.records
     if data.offsets:
         _route_sparse(model, data, pools, extent, routes)
@@ -71,9 +70,11 @@ def scatter_row(
         for field in range(data.n_columns, data.n_columns + QUAD):
             targets[field] = routes.spill
     if model.stride == QUAD:
-        scatter_tiles(pools, extent.n_lines, targets, decaying, slope, step.l2)
+        scatter_tiles(pools, extent.n_lines, targets, decaying, slope, step.l2, wanted)
     else:
-        scatter_pairs(pools, extent.n_fields, model.stride, targets, decaying, slope, step.l2)
+        scatter_pairs(
+            pools, extent.n_fields, model.stride, targets, decaying, slope, step.l2, wanted
+        )
     if extent.n_crowds:
         _scatter_crowds(model, data, pools, extent, routes, slope, step.l2)
     _scatter_linear(model, data, extent, routes.slots, slope, step)

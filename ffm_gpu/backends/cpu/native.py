@@ -94,7 +94,9 @@ def numba_type(annotation: Any) -> Any:
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a function that only compiled code calls."""
-    return cast(Callable[P, T], numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(
+        Callable[P, T], numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    )
 
 
 def kernel(function: Callable[P, T]) -> Callable[P, T]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.backends.contract import LINE, QUAD
+from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_one, fetch_rest
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Pools
 from ffm_gpu.backends.cpu.simd import load, store, total, zeros
@@ -17,26 +18,30 @@ _HALF_LINE = LINE // 2
 
 
 @compiled
-def score_pairs(pools: Pools, n_fields: int, stride: int) -> Any:
+def score_pairs(pools: Pools, n_fields: int, stride: int, wanted: Wanted) -> Any:
     """`sum_{f<g} <P[f, g], P[g, f]>`."""
     score = np.float32(0)
     for index in range(n_fields):
         for lane in range(0, stride - LINE + 1, LINE):
-            score += _score_piece(pools, index, stride, lane, LINE)
+            score += _score_piece(pools, index, wanted, stride, lane, LINE)
         if stride & _HALF_LINE:
-            score += _score_piece(pools, index, stride, stride & -LINE, _HALF_LINE)
+            score += _score_piece(pools, index, wanted, stride, stride & -LINE, _HALF_LINE)
         if stride & QUAD:
-            score += _score_piece(pools, index, stride, stride - QUAD, QUAD)
+            score += _score_piece(pools, index, wanted, stride, stride - QUAD, QUAD)
     return score
 
 
 @compiled
-def _score_piece(pools: Pools, index: int, stride: int, lane: int, n_lanes: int) -> Any:
+def _score_piece(
+    pools: Pools, index: int, wanted: Wanted, stride: int, lane: int, n_lanes: int
+) -> Any:
     """The terms of one present field with those before it, in `n_lanes` factors from `lane`."""
     field = pools.fields[index]
     own, column = pools.records[field] + lane, field * stride + lane
     sums = zeros(n_lanes)
+    fetch_rest(wanted, index, column)
     for earlier in range(index):
+        fetch_one(wanted, earlier, column)
         other = pools.fields[earlier]
         partner = load(pools.records[other] + column, n_lanes) * pools.scales[other]
         sums += partner * load(own + other * stride, n_lanes)
@@ -52,25 +57,28 @@ def scatter_pairs(
     decaying: Records,
     slope: Single,
     l2: Single,
+    wanted: Wanted,
 ) -> None:
     """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] decaying[f][g]`, for `f != g`."""
     for index in range(n_fields):
         field = pools.fields[index]
         job = field, targets[field], decaying[field], slope * pools.scales[field], l2
         for lane in range(0, stride - LINE + 1, LINE):
-            _scatter_piece(pools, n_fields, job, stride, lane, LINE)
+            _scatter_piece(pools, n_fields, job, wanted, stride, lane, LINE)
         if stride & _HALF_LINE:
-            _scatter_piece(pools, n_fields, job, stride, stride & -LINE, _HALF_LINE)
+            _scatter_piece(pools, n_fields, job, wanted, stride, stride & -LINE, _HALF_LINE)
         if stride & QUAD:
-            _scatter_piece(pools, n_fields, job, stride, stride - QUAD, QUAD)
+            _scatter_piece(pools, n_fields, job, wanted, stride, stride - QUAD, QUAD)
 
 
 @compiled
 def _scatter_piece(
-    pools: Pools, n_fields: int, job: Any, stride: int, lane: int, n_lanes: int
+    pools: Pools, n_fields: int, job: Any, wanted: Wanted, stride: int, lane: int, n_lanes: int
 ) -> None:
     field, target, own, pull, l2 = job
+    fetch_rest(wanted, n_fields, field * stride + lane)
     for index in range(n_fields):
+        fetch_one(wanted, index, field * stride + lane)
         other = pools.fields[index]
         if other != field:
             column = other * stride + lane

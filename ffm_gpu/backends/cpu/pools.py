@@ -11,7 +11,7 @@ import numpy as np
 from ffm_gpu.backends.contract import LINE, QUAD, Layout
 from ffm_gpu.backends.cpu.native import Floats, Longs, Records, allocate, compiled
 from ffm_gpu.backends.cpu.simd import load, store, zeros
-from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_value
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, get_value
 from ffm_gpu.rows import HOLE
 
 
@@ -55,8 +55,9 @@ def allocate_pools(layout: Layout) -> Pools:
 
 
 @compiled
-def pool_row(model: Model, data: Data, pools: Pools, start: int, stop: int) -> Extent:
+def pool_row(model: Model, data: Data, pools: Pools, row: int) -> Extent:
     """Fill `pools` from the entries of one row."""
+    start, stop = get_span(data, row)
     if data.offsets:
         return _pool_sparse(model, data, pools, start, stop)
     return _pool_grid(model, data, pools, start, stop)

@@ -6,8 +6,9 @@ import numpy as np
 from numba.extending import register_jitable
 
 from ffm_gpu.backends.counter import mix, permute, uniform
+from ffm_gpu.backends.cpu.lookahead import fetch_entries
 from ffm_gpu.backends.cpu.native import Flags, Floats, Longs, Single, Unsigned, kernel
-from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, prefetch_entries
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span
 from ffm_gpu.rows import HOLE
 
 for _function in (mix, permute, uniform):
@@ -58,8 +59,7 @@ def scale_rows(data: Data, scaled: Floats, start: int, stop: int) -> None:
 def mark_features(data: Data, order: Longs, found: Flags, start: int, stop: int) -> None:
     """Threads share `found`. They write a flag only if it is unset, so hot lines stay clean."""
     for place in range(start, stop):
-        if place + 8 < stop:
-            prefetch_entries(data, order[place + 8])
+        fetch_entries(data, order, place, stop)
         first, last = get_span(data, order[place])
         for entry in range(first, last):
             feature = data.features[entry]

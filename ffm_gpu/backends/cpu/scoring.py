@@ -1,6 +1,13 @@
 """Score rows. Oracle: `reference.score_row`."""
 
 from ffm_gpu.backends.contract import QUAD
+from ffm_gpu.backends.cpu.lookahead import (
+    Lookahead,
+    Wanted,
+    fetch_entries,
+    fetch_rest,
+    want_next_row,
+)
 from ffm_gpu.backends.cpu.native import Floats, Longs, Single, compiled, kernel
 from ffm_gpu.backends.cpu.pairs import score_pairs
 from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd, pool_row
@@ -10,42 +17,40 @@ from ffm_gpu.backends.cpu.views import (
     Data,
     Model,
     get_record,
-    get_span,
+    get_row,
     get_value,
-    prefetch_entries,
-    prefetch_record,
 )
 from ffm_gpu.rows import HOLE
 
 
 @kernel
 def score_rows(
-    model: Model, data: Data, order: Longs, pools: Pools, scores: Floats, start: int, stop: int
+    model: Model,
+    data: Data,
+    order: Longs,
+    pools: Pools,
+    ahead: Lookahead,
+    scores: Floats,
+    start: int,
+    stop: int,
 ) -> None:
     """Fill `scores[start:stop]` for the rows at those places of `order`, or of the data."""
     for place in range(start, stop):
-        look_ahead(model, data, order, place, stop)
-        first, last = get_span(data, order[place] if order else place)
-        scores[place] = score_row(model, data, pools, pool_row(model, data, pools, first, last))
+        if order:
+            fetch_entries(data, order, place, stop)
+        next_row = want_next_row(model, data, ahead, order, place, stop)
+        extent = pool_row(model, data, pools, get_row(order, place))
+        scores[place] = score_row(model, data, pools, extent, next_row)
 
 
 @compiled
-def look_ahead(model: Model, data: Data, order: Longs, place: int, stop: int) -> None:
-    if order and place + 4 < stop:
-        prefetch_entries(data, order[place + 4])
-    if place + 1 < stop:
-        first, last = get_span(data, order[place + 1] if order else place + 1)
-        for entry in range(first, last):
-            prefetch_record(get_record(model, data.features[entry]), model.width)
-
-
-@compiled
-def score_row(model: Model, data: Data, pools: Pools, extent: Extent) -> Single:
-    """The raw score of the row in `pools`."""
+def score_row(model: Model, data: Data, pools: Pools, extent: Extent, wanted: Wanted) -> Single:
+    """The raw score of the row in `pools`. Fetches `wanted` meanwhile."""
+    fetch_rest(wanted, 0, model.tail)
     if model.stride == QUAD:
-        score = score_tiles(pools, extent.n_lines)
+        score = score_tiles(pools, extent.n_lines, wanted)
     else:
-        score = score_pairs(pools, extent.n_fields, model.stride)
+        score = score_pairs(pools, extent.n_fields, model.stride, wanted)
     for crowd in range(extent.n_crowds):
         score += _score_crowd(model, data, pools, crowd)
     return score + _score_linear(model, data, extent.start, extent.stop)

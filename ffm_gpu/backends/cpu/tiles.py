@@ -8,6 +8,7 @@ pair with are the transpose of the tile (`B`, `A`), so 16 pairs take 8 loads and
 from typing import Any
 
 from ffm_gpu.backends.contract import LINE, QUAD
+from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_one, fetch_rest
 from ffm_gpu.backends.cpu.native import Floats, Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Pools
 from ffm_gpu.backends.cpu.simd import (
@@ -23,11 +24,12 @@ from ffm_gpu.backends.cpu.simd import (
 
 
 @compiled
-def score_tiles(pools: Pools, n_lines: int) -> Any:
+def score_tiles(pools: Pools, n_lines: int, wanted: Wanted) -> Any:
     """`sum_{f<g} <P[f, g], P[g, f]>`."""
     score = zeros(LINE)
     for line in range(n_lines):
         column = pools.lines[line]
+        fetch_rest(wanted, 0, column)
         own = _get_block(pools.records, column)
         # The tile on the diagonal holds each pair twice, and each field with itself.
         halves = without_each_quad(_load_by_field(pools.scales, column) * 0.5)
@@ -51,15 +53,24 @@ def score_tiles(pools: Pools, n_lines: int) -> Any:
 
 @compiled
 def scatter_tiles(
-    pools: Pools, n_lines: int, targets: Records, decaying: Records, slope: Single, l2: Single
+    pools: Pools,
+    n_lines: int,
+    targets: Records,
+    decaying: Records,
+    slope: Single,
+    l2: Single,
+    wanted: Wanted,
 ) -> None:
     """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] decaying[f][g]`, for `f != g`."""
     for line in range(n_lines):
         column = pools.lines[line]
+        fetch_rest(wanted, 2 * n_lines, column)
         into, own = _get_block(targets, column), _get_block(decaying, column)
         values = _get_block(pools.scales, column)
         pulls = values[0] * slope, values[1] * slope, values[2] * slope, values[3] * slope
         for each in range(n_lines):
+            fetch_one(wanted, 2 * each, column)
+            fetch_one(wanted, 2 * each + 1, column)
             other = pools.lines[each]
             scale = _load_by_field(pools.scales, other)
             decay = _load_by_field(pools.counts, other) * l2

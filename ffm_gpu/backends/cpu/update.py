@@ -6,7 +6,8 @@ import numpy as np
 
 from ffm_gpu.backends.contract import LINE, Layout, Rule
 from ffm_gpu.backends.cpu.native import Floats, Single, compiled
-from ffm_gpu.backends.cpu.simd import inverse_sqrt, load, store
+from ffm_gpu.backends.cpu.simd import Vector, inverse_sqrt, load, store
+from ffm_gpu.backends.cpu.slots import pop_run
 from ffm_gpu.backends.cpu.views import Model, get_record
 
 
@@ -30,28 +31,25 @@ def view_step(rule: Rule, layout: Layout) -> Step:
 
 
 @compiled
-def update_record(model: Model, feature: int, slot: Floats, step: Step) -> None:
-    record = get_record(model, feature)
-    if step.is_adagrad:
-        _adagrad(record, model.squares + feature * model.width, slot, model.width, step)
-    else:
-        n_rows, slot[model.tail + 1] = slot[model.tail + 1], 0
-        _descend(record, slot, model.width, step.learning_rate / n_rows)
+def update_record(model: Model, feature: int, slot: Floats, mask: int, step: Step) -> None:
+    """Apply the parts of `slot` that are in `mask`."""
+    record, squares = get_record(model, feature), model.squares + feature * model.width
+    rate = step.learning_rate
+    if not step.is_adagrad:
+        rate /= slot[model.tail + 1]
+        slot[model.tail + 1] = 0
+    while mask:
+        start, stop, mask = pop_run(mask, model.width)
+        for column in range(start, stop, LINE):
+            move = load(slot + column, LINE)
+            if step.is_adagrad:
+                move = _adapt(move, squares + column, step.floors + column)
+            store(record + column, load(record + column, LINE) - move * rate)
 
 
 @compiled
-def _adagrad(record: Floats, squares: Floats, slot: Floats, width: int, step: Step) -> None:
-    """`squares += g * g; weight -= learning_rate * g / sqrt(floor + squares)`."""
-    for column in range(0, width, LINE):
-        gradient = load(slot + column, LINE)
-        summed = load(squares + column, LINE) + gradient * gradient
-        store(squares + column, summed)
-        rates = inverse_sqrt(summed + load(step.floors + column, LINE)) * step.learning_rate
-        store(record + column, load(record + column, LINE) - gradient * rates)
-
-
-@compiled
-def _descend(record: Floats, slot: Floats, width: int, rate: Single) -> None:
-    """`weight -= rate * g`."""
-    for column in range(0, width, LINE):
-        store(record + column, load(record + column, LINE) - load(slot + column, LINE) * rate)
+def _adapt(gradient: Vector, squares: Floats, floors: Floats) -> Vector:
+    """AdaGrad: add `g * g` to `squares`, and give `g / sqrt(floors + squares)`."""
+    summed = load(squares, LINE) + gradient * gradient
+    store(squares, summed)
+    return gradient * inverse_sqrt(summed + load(floors, LINE))

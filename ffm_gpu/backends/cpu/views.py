@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffm_gpu.backends.contract import LINE, Weights
+from ffm_gpu.backends.contract import Weights
 from ffm_gpu.backends.cpu.native import Flags, Floats, Ints, Longs, Single, compiled
-from ffm_gpu.backends.cpu.simd import prefetch
 from ffm_gpu.rows import Rows
 
 
@@ -48,6 +47,12 @@ def view_data(rows: Rows) -> Data:
 
 
 @compiled
+def get_row(order: Longs, place: int) -> int:
+    """The row at a place of `order`, where null stands for all rows in turn."""
+    return order[place] if order else place
+
+
+@compiled
 def get_span(data: Data, row: int) -> tuple[int, int]:
     """The first entry of a row, and the one after its last."""
     if data.offsets:
@@ -63,20 +68,3 @@ def get_value(data: Data, entry: int) -> Single:
 @compiled
 def get_record(model: Model, feature: int) -> Floats:
     return model.table + feature * model.width
-
-
-@compiled
-def prefetch_entries(data: Data, row: int) -> None:
-    start, stop = get_span(data, row)
-    for entry in range(start, stop + LINE - 1, LINE):
-        prefetch(data.features + entry)
-        if data.values:
-            prefetch(data.values + entry)
-        if data.fields:
-            prefetch(data.fields + entry)
-
-
-@compiled
-def prefetch_record(record: Floats, width: int) -> None:
-    for column in range(0, width, LINE):
-        prefetch(record + column)

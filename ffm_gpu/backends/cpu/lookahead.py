@@ -1,0 +1,91 @@
+"""Fetch the records that will be needed soon while the row in hand is computed.
+
+Prefetches stall the core when they come in a burst, and take its time even when they hit. So only
+records that are unlikely to be in the cache are listed, and the arithmetic works the list off in
+its inner loops: while it is at one column of its own records, it fetches that column of these.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ffm_gpu.backends.contract import LINE
+from ffm_gpu.backends.cpu.native import Ints, Longs, Records, allocate, compiled
+from ffm_gpu.backends.cpu.simd import prefetch
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_row, get_span
+
+MAX_ENTRIES = 512
+"""How many entries of one row are looked at; the records of more would not stay in the cache."""
+
+ROWS_AHEAD = 8
+"""How early the entries and targets of a row are fetched."""
+
+_N_RECENT = 512
+
+
+class Lookahead(NamedTuple):
+    """One thread's memory."""
+
+    recent: Ints  # the last feature seen with each value of the low bits: a model of the cache
+    cold: Ints  # entries of the next row whose features are not recent, counted from its first
+    records: Records  # room for the weights, the slot and the squares of each entry
+
+
+class Wanted(NamedTuple):
+    """A list of records to fetch."""
+
+    records: Records
+    n_records: int
+
+
+def allocate_lookahead() -> Lookahead:
+    return Lookahead(
+        recent=allocate(_N_RECENT, np.int32),
+        cold=allocate(MAX_ENTRIES, np.int32),
+        records=allocate(3 * MAX_ENTRIES + 1, np.uintp),
+    )
+
+
+@compiled
+def want_next_row(
+    model: Model, data: Data, ahead: Lookahead, order: Longs, place: int, stop: int
+) -> Wanted:
+    """List the cold entries of the row after `place`, and their records."""
+    n_cold = 0
+    if place + 1 < stop:
+        first, last = get_span(data, get_row(order, place + 1))
+        for entry in range(min(last - first, MAX_ENTRIES)):
+            feature = data.features[first + entry]
+            seen = ahead.recent + (feature & (_N_RECENT - 1))
+            ahead.cold[n_cold], ahead.records[n_cold] = entry, get_record(model, feature)
+            n_cold += seen[0] != feature
+            seen[0] = feature
+    return Wanted(ahead.records, n_cold)
+
+
+@compiled
+def fetch_one(wanted: Wanted, index: int, column: int) -> None:
+    """Fetch a line of one record. Past the end of the list, a harmless one, to save a branch."""
+    prefetch(wanted.records[min(index, wanted.n_records)] + column)
+
+
+@compiled
+def fetch_rest(wanted: Wanted, index: int, column: int) -> None:
+    """Fetch a line of each record from `index` on."""
+    for later in range(index, wanted.n_records):
+        prefetch(wanted.records[later] + column)
+
+
+@compiled
+def fetch_entries(data: Data, order: Longs, place: int, stop: int) -> None:
+    """Fetch the entries of a row that comes a little after `place`."""
+    if data.offsets and place + 2 * ROWS_AHEAD < stop:
+        prefetch(data.offsets + order[place + 2 * ROWS_AHEAD])
+    if place + ROWS_AHEAD < stop:
+        first, last = get_span(data, order[place + ROWS_AHEAD])
+        for entry in range(first, last + LINE - 1, LINE):
+            prefetch(data.features + entry)
+            if data.values:
+                prefetch(data.values + entry)
+            if data.fields:
+                prefetch(data.fields + entry)
