@@ -21,7 +21,8 @@ def import_cupy() -> Any:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise DeviceError(
-            "CuPy cannot be imported; install ffm_gpu with the extra cuda12 or cuda13, "
+            "The device 'cuda' needs CuPy, which cannot be imported; "
+            "install ffm_gpu with the extra cuda12 or cuda13, "
             "whichever matches the CUDA version that nvidia-smi prints."
         ) from error
 

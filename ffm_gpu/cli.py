@@ -16,6 +16,7 @@ from ffm_gpu.formats.atomic import check_writable
 from ffm_gpu.formats.libffm import write_numbers
 from ffm_gpu.metrics import auc, log_loss
 from ffm_gpu.objective import to_unit_interval
+from ffm_gpu.settings import check_integer
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,7 +45,10 @@ def train(options: argparse.Namespace) -> None:
     model_path = options.model or f"{Path(options.train).name}.model"
     _check_output(model_path, options.train, options.valid)
     settings = {name: value for name, value in vars(options).items() if name in _MODEL_OPTIONS}
-    FFM(1, 1, device="reference", **settings)  # Checks the flags before the long read.
+    # Bad flags should not wait for a long read.
+    FFM(1, 1, device="reference", **settings)
+    if options.n_epochs is not None:
+        check_integer("n_epochs", options.n_epochs)
 
     data = _read(options.train, options)
     valid = _read(options.valid, options) if options.valid else None
@@ -95,7 +99,7 @@ def _read(path: str, options: argparse.Namespace) -> Dataset:
 
 def _check_output(path: str, *inputs: str | None) -> None:
     check_writable(path)
-    if Path(path).is_file() and any(other and Path(path).samefile(other) for other in inputs):
+    if Path(path).is_file() and Path(path).resolve() in [Path(i).resolve() for i in inputs if i]:
         raise SettingError(f"{path} is an input and would be overwritten; name another output.")
 
 

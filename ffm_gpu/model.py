@@ -2,7 +2,9 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from ffm_gpu import fitting
 from ffm_gpu.arrays import Array, move, namespace
@@ -19,6 +21,12 @@ from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training import Epoch
 from ffm_gpu.vocabulary import Vocabulary
+
+
+class _Options(NamedTuple):
+    device: str
+    n_jobs: int | None
+    deterministic: bool
 
 
 class FFM:
@@ -87,14 +95,15 @@ class FFM:
         settings = Settings(learning_rate, l2, optimizer, loss, normalize, linear, batch_size)
         seed = secrets.randbits(63) if random_state is None else random_state
         seed = check_integer("random_state", seed, least=0)
-        backend = open_backend(device, n_jobs, deterministic)
+        options = _Options(device, n_jobs, deterministic)
+        backend = open_backend(*options)
         with backend.activate():
             check_memory(backend, layout, 1, "The model")
             weights = Weights(layout, backend.zeros(layout.shape))
             key = derive_key(seed, Purpose.START)
             backend.randomize(weights, key, *settings.start_range(layout.n_factors))
             backend.synchronize()
-        self._adopt(State(weights, settings, seed), backend)
+        self._adopt(State(weights, settings, seed), backend, options)
 
     @classmethod
     def for_data(cls, data: Dataset, **settings: Any) -> "FFM":
@@ -104,15 +113,37 @@ class FFM:
         """
         vocabulary = Vocabulary.of(_check_dataset(data).rows)
         if len(vocabulary.features) == 0:
-            raise DataError(f"{data.source} has no entries; training needs at least one.")
+            missing = "entries" if data.n_rows else "rows"
+            raise DataError(f"{data.source} has no {missing}; training needs at least one.")
         model = cls(len(vocabulary.fields), len(vocabulary.features), **settings)
         model._state.vocabulary = vocabulary
         return model
 
-    def _adopt(self, state: State, backend: Backend) -> None:
-        self._state, self._backend = state, backend
+    def _adopt(self, state: State, backend: Backend, options: _Options) -> None:
+        self._state, self._backend, self._options = state, backend, options
         self.history: list[Epoch] = []
         self.best_epoch: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Host copies only, so that a model from a GPU unpickles on a machine without one."""
+        with self._backend.activate():
+            state = self._state.with_tables(lambda table: move(table, np))
+        device = "auto" if self._backend.xp is not np else self.device
+        options = self._options._replace(device=device)
+        return {**vars(self), "_state": state, "_backend": None, "_options": options}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._backend = backend = open_backend(*self._options)
+
+        def place(source: Array) -> Array:
+            table = backend.zeros(source.shape)
+            table[...] = move(source, backend.xp)
+            return table
+
+        with backend.activate():
+            self._state = self._state.with_tables(place)
+            backend.synchronize()
 
     def __repr__(self) -> str:
         sizes = f"n_fields={self.n_fields}, n_features={self.n_features}"
@@ -245,10 +276,11 @@ def load(
     path: PathLike, device: str = "auto", n_jobs: int | None = None, *, deterministic: bool = False
 ) -> FFM:
     """Read a model that `FFM.save` wrote, onto any device. The options are those of `FFM`."""
-    backend = open_backend(device, n_jobs, deterministic)
+    options = _Options(device, n_jobs, deterministic)
+    backend = open_backend(*options)
     model = FFM.__new__(FFM)
     with backend.activate():
-        model._adopt(read_state(path, backend), backend)
+        model._adopt(read_state(path, backend), backend, options)
         backend.synchronize()
     return model
 

@@ -10,7 +10,7 @@ import numpy as np
 from ffm_gpu.backends.contract import Layout, Loss, Optimizer, Rule
 from ffm_gpu.errors import SettingError
 
-MAX_FIELDS = 4000  # A GPU block keeps 12 bytes a field in its 48 KB of shared memory.
+MAX_FIELDS = 3000  # A GPU block keeps 12 bytes a field in its 48 KB of shared memory.
 MAX_FACTORS = 1024
 MAX_FEATURES = 2**31 - 2
 

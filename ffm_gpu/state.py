@@ -1,6 +1,7 @@
 """Everything that makes a model what it is, on whichever device it lies."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ class State:
     n_epochs: int = 0  # run so far; each has its own order of rows
     untouched: bool = True  # no step taken, and no weights set or loaded
     largest_given: float = 0.0  # the largest weight that came from outside
+
+    def with_tables(self, convert: Callable[[Array], Array]) -> "State":
+        """A copy whose tables have gone through `convert`."""
+        layout, table, squares = self.weights.layout, self.weights.table, self.weights.squares
+        weights = Weights(layout, convert(table), None if squares is None else convert(squares))
+        return replace(self, weights=weights)
 
     def get_weights(self) -> dict[str, Any]:
         """Host copies in logical shape, on the scale of the raw score."""

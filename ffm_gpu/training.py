@@ -15,6 +15,7 @@ from ffm_gpu.objective import row_losses
 from ffm_gpu.rows import HOLE, Rows
 
 _ROWS_PER_CALL = 2**18  # Between two calls, the progress bar moves and Ctrl-C gets through.
+_LARGEST_LOSS = 3e38  # What float32 holds, so that the oracle gives up where the others do.
 _LARGEST_WEIGHT = 1e12  # Beyond it, a product of two weights and two values soon overflows.
 
 
@@ -130,7 +131,7 @@ class Trainer:
                 )
                 advance(len(part))
             loss = float(total) / train.total_weight()
-            if not math.isfinite(loss):
+            if not loss < _LARGEST_LOSS:
                 raise self._divergence()
         return loss
 

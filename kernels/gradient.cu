@@ -12,6 +12,28 @@ __device__ __forceinline__ float slope_of(const Step& step, float score, float l
   return step.squared_loss ? score - label : 1 / (1 + expf(-score)) - label;
 }
 
+// One feature of the row at `position` for each of the block's last threads, which have the
+// least else to do; HOLE for the others.
+__device__ __forceinline__ int peek(const Rows& rows, i64 position) {
+  const int column = THREADS_PER_ROW - 1 - threadIdx.x;
+  if (SPARSE || column >= N_FIELDS) return HOLE;
+  return rows.features[rows.order[position] * N_FIELDS + column];
+}
+
+__device__ __forceinline__ void prefetch_record(const float4* table, int feature) {
+  constexpr int LINE_QUADS = 8;
+  for (int quad = 0; quad < RECORD_QUADS; quad += LINE_QUADS) {
+    asm("prefetch.global.L2 [%0];" ::"l"(table + quad_at(feature, quad)));
+  }
+}
+
+// A rare feature's record is in no cache, and its whole block would wait for it.
+__device__ __forceinline__ void prefetch_if_rare(const Step& step, int feature) {
+  const int n_uses = step.claims[feature].n_uses;
+  if (n_uses < PREFETCH) prefetch_record(step.table, feature);
+  if (n_uses < 2 && step.squares) prefetch_record(step.squares, feature);
+}
+
 // One block per row at a time. Writes the slots, the weights of features without one, and this
 // block's Partial.
 __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& step, i64 first,
@@ -26,14 +48,9 @@ __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& 
     const float weight = step.sample_weights ? step.sample_weights[index] : 1;
     const Row row(rows, index, &step);
     RowShare share(row);
-#if PREFETCH & 2
-    int next = HOLE;
-    if (!SPARSE && threadIdx.x >= THREADS_PER_ROW - N_FIELDS && i + gridDim.x < n_rows) next = rows.features[rows.order[first + i + gridDim.x] * N_FIELDS + THREADS_PER_ROW - 1 - threadIdx.x];
-#endif
+    const int upcoming = i + gridDim.x < n_rows ? peek(rows, first + i + gridDim.x) : HOLE;
     const float score = share.score(step.table, step.n_features);
-#if PREFETCH & 2
-    if (next != HOLE && step.claims[next].n_uses < 4) prefetch_record(step.table, next);
-#endif
+    if (upcoming != HOLE) prefetch_if_rare(step, upcoming);
     const float slope = weight * slope_of(step, score, label);
     share.scatter(step, slope);
     if (threadIdx.x == 0) {

@@ -30,7 +30,6 @@ class Row {
       entries.features[field] = feature;
       entries.values[field] = feature == HOLE ? 0 : rows.values ? rows.values[entry] : rows.unit;
       if (step && feature != HOLE) entries.slots[field] = find_slot(*step, feature);
-      if (PREFETCH & 1 && step && feature != HOLE && entries.slots[field] == NO_SLOT) prefetch_record(step->squares, feature);
     }
     __syncthreads();
   }

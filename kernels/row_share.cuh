@@ -6,6 +6,18 @@
 #include "grid_row.cuh"
 #endif
 
+// The blocks that a multiprocessor should have registers for, within what its chip can hold.
+#if __CUDA_ARCH__ == 750
+constexpr int MAX_SM_THREADS = 1024;
+#else
+constexpr int MAX_SM_THREADS = 1536;
+#endif
+constexpr int MAX_SM_BLOCKS = __CUDA_ARCH__ == 900 ? 32 : 16;
+constexpr int SM_THREADS = THREADS_PER_SM < MAX_SM_THREADS ? THREADS_PER_SM : MAX_SM_THREADS;
+constexpr int BLOCKS_PER_SM = SM_THREADS / THREADS_PER_ROW < MAX_SM_BLOCKS
+                                  ? SM_THREADS / THREADS_PER_ROW
+                                  : MAX_SM_BLOCKS;
+
 // A thread issues the loads of its first KEPT_PIECES pieces together, and keeps their operands in
 // registers from the score to the gradient. Any further pieces it gathers a second time.
 class RowShare {

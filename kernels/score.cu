@@ -2,7 +2,7 @@
 #include "row_share.cuh"
 
 // One block per row at a time. Reads the table; writes scores (n_rows).
-extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, SCORE_BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, BLOCKS_PER_SM)
     score(Rows rows, i64 n_rows, const float4* table, int n_features, float* scores) {
   for (i64 position = blockIdx.x; position < n_rows; position += gridDim.x) {
     const Row row(rows, rows.row_at(position), nullptr);

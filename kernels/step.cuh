@@ -141,12 +141,6 @@ __device__ __forceinline__ void descend(const Step& step, int record, int quad, 
   step.table[at] = state.weights + -step.learning_rate * direction;
 }
 
-__device__ __forceinline__ void prefetch_record(const float4* table, int feature) {
-#if PREFETCH
-  for (int quad = 0; quad < RECORD_QUADS; quad += 8) asm volatile("prefetch.global.L2 [%0];" ::"l"(table + quad_at(feature, quad)));
-#endif
-}
-
 // The slot that this block adds the feature's gradient to, or NO_SLOT.
 __device__ __forceinline__ int find_slot(const Step& step, int feature) {
   const Claim claim = step.claims[feature];

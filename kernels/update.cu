@@ -4,15 +4,17 @@
 
 constexpr int USED_QUADS = LINEAR_QUAD + 1;
 
-// A block takes SLOTS_PER_TURN slots at a time, and its threads share their quads.
+constexpr int MAX_SLOTS_PER_TURN = 128;
+
+// Blocks take equal runs of slots, and a block's threads share the quads of its run.
 // Leaves the slots and their owners' claims zero.
 __device__ __forceinline__ void apply_slots(const Step& step) {
-  __shared__ int features[SLOTS_PER_TURN];
-  __shared__ Claim claims[SLOTS_PER_TURN];
-  const int n_filled = step.counters->n_filled;
-  for (i64 first = blockIdx.x * SLOTS_PER_TURN; first < n_filled;
-       first += gridDim.x * SLOTS_PER_TURN) {
-    const int n_slots = min(SLOTS_PER_TURN, int(n_filled - first));
+  __shared__ int features[MAX_SLOTS_PER_TURN];
+  __shared__ Claim claims[MAX_SLOTS_PER_TURN];
+  const i64 n_filled = step.counters->n_filled;
+  const i64 end = n_filled * (blockIdx.x + 1) / gridDim.x;
+  for (i64 first = n_filled * blockIdx.x / gridDim.x; first < end; first += MAX_SLOTS_PER_TURN) {
+    const int n_slots = min(MAX_SLOTS_PER_TURN, int(end - first));
     for (int i = threadIdx.x; i < n_slots; i += blockDim.x) {
       features[i] = step.owners[first + i];
       claims[i] = step.claims[features[i]];
@@ -56,8 +58,7 @@ __device__ __forceinline__ void apply_partials(const Step& step, int n_partials,
 }
 
 __device__ __forceinline__ void apply_gradients(const Step& step, int n_partials, i64 n_rows) {
-  // The last block has the fewest slots.
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x < WARP) apply_partials(step, n_partials, n_rows);
+  if (grid_thread() < WARP) apply_partials(step, n_partials, n_rows);
   apply_slots(step);
 }
 

@@ -6,6 +6,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(n) alignas(n)
+#define asm(...)           // Only prefetches are written in PTX.
 #define __shared__ static  // One block runs at a time.
 
 struct dim3 {

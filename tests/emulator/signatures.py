@@ -68,11 +68,12 @@ class Signatures:
     def _check_struct(self, place, members, argument):
         fields = [(name, np.uintp if "*" in c else SCALARS[c]) for c, name in members]
         expected = np.dtype(fields, align=True)
-        if not isinstance(argument, np.ndarray) or (argument.size, argument.dtype) != (1, expected):
-            raise TypeError(f"{place} is {expected}, but got {argument!r}")
+        struct = getattr(argument, "base", None)  # `pack` gives a view of its bytes.
+        if not isinstance(struct, np.ndarray) or (struct.size, struct.dtype) != (1, expected):
+            raise TypeError(f"{place} is {expected}, but got {struct!r}")
         for c_type, name in members:
-            if "*" in c_type and argument[name].item():
-                self._convert(f"{place}.{name}", c_type, find_array(argument[name].item()))
+            if "*" in c_type and struct[name].item():
+                self._convert(f"{place}.{name}", c_type, find_array(struct[name].item()))
 
 
 def _parse(declarations):

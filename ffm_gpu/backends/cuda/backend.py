@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array, import_cupy
-from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
+from ffm_gpu.backends.contract import QUAD, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cuda.kernels import load_kernel, pack_rows
-from ffm_gpu.backends.cuda.variants import WARP, Tuning, ceil_div, define_constants
+from ffm_gpu.backends.cuda.variants import WARP, Tuning, ceil_div, define_scoring, define_training
 from ffm_gpu.backends.cuda.workspace import Workspace, count_slots
 from ffm_gpu.errors import DeviceError, OutOfMemoryError
 from ffm_gpu.rows import Rows
@@ -93,10 +93,10 @@ class CudaBackend:
 
     def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
         layout, n_rows = weights.layout, len(rows if order is None else order)
-        constants = self._define(layout, rows)
+        constants = define_scoring(layout, not rows.is_grid, self._tuning)
         scores = self.xp.empty(n_rows, dtype=self.dtype)
         load_kernel(self.xp, "score.cu", "score", tuple(constants.items()))(
-            (self._count_row_blocks(n_rows),),
+            (self._count_row_blocks(n_rows, constants),),
             (constants["THREADS_PER_ROW"],),
             (pack_rows(rows, order), n_rows, weights.table, np.int32(layout.n_features), scores),
         )
@@ -107,7 +107,7 @@ class CudaBackend:
     ) -> Array:
         layout, n_rows = weights.layout, len(order)
         batch_size = min(rule.batch_size, n_rows)
-        constants = self._define(layout, rows)
+        constants = define_training(layout, not rows.is_grid, self._deterministic, self._tuning)
         claim, gradient, update, train_in_one_block = (
             load_kernel(self.xp, "train.cu", name, tuple(constants.items()))
             for name in ("claim", "gradient", "update", "train_in_one_block")
@@ -121,8 +121,8 @@ class CudaBackend:
             train_in_one_block((1,), row_threads, (packed_rows, step, n_rows, batch_size))
             return loss
         claiming = self._per_entry(rows, batch_size)
-        updating = self._flat(ceil_div(n_slots, constants["SLOTS_PER_TURN"]) * _FLAT_THREADS)
-        n_blocks = self._count_row_blocks(batch_size)
+        updating = self._flat(n_slots * layout.width // QUAD)
+        n_blocks = self._count_row_blocks(batch_size, constants)
         n_partials = np.int32(n_blocks)
         for first in range(0, n_rows, batch_size):
             n_batch_rows = min(batch_size, n_rows - first)
@@ -131,22 +131,20 @@ class CudaBackend:
             update(*updating, (step, n_partials, n_batch_rows))
         return loss
 
-    def _define(self, layout: Layout, rows: Rows) -> dict[str, int]:
-        return define_constants(layout, not rows.is_grid, self._deterministic, self._tuning)
-
     def _reserve(self, layout: Layout, n_slots: int) -> Workspace:
         kept = self._workspace
         if kept is not None and kept.layout == layout and kept.n_slots >= n_slots:
             return kept
         kept = self._workspace = None  # Frees the old one first.
-        max_blocks = self._n_sms * self._tuning.row_blocks_per_sm
+        max_blocks = self._n_sms * self._tuning.row_threads_per_sm // WARP
         self._workspace = Workspace(
             self.xp, layout, n_slots, max_blocks, self._deterministic, self._tuning
         )
         return self._workspace
 
-    def _count_row_blocks(self, n_rows: int) -> int:
-        return int(min(n_rows, self._n_sms * self._tuning.row_blocks_per_sm))
+    def _count_row_blocks(self, n_rows: int, constants: dict[str, int]) -> int:
+        n_threads = self._n_sms * self._tuning.row_threads_per_sm
+        return int(min(n_rows, n_threads // constants["THREADS_PER_ROW"]))
 
     def _per_entry(self, rows: Rows, n_rows: int) -> tuple[tuple[int], tuple[int]]:
         """The launch that suits `for_each_entry`."""

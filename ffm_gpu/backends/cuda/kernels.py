@@ -50,7 +50,9 @@ def pack(**members: Any) -> Array:
         else np.uintp(0 if member is None else member.data.ptr)
         for member in members.values()
     )
-    return np.array([values], dtype=_struct_type(tuple(members), tuple(map(type, values))))
+    struct = np.array([values], dtype=_struct_type(tuple(members), tuple(map(type, values))))
+    # CuPy would describe every member anew at each launch, which triples the launch's cost.
+    return struct.view((np.void, struct.itemsize))
 
 
 @cache
@@ -59,9 +61,9 @@ def _struct_type(names: tuple[str, ...], types: tuple[type, ...]) -> Any:
 
 
 def pack_rows(rows: Rows, order: Array | None = None) -> Array:
-    """The `Rows` of `rows.cuh`."""
+    """The `Rows` of `rows.cuh`. Only `normalize`, which reads no ids, meets ids of 64 bits."""
     return pack(
-        features=rows.features,
+        features=rows.features if rows.features.dtype == np.int32 else None,
         values=rows.values,
         offsets=rows.offsets,
         fields=rows.fields,

@@ -1,0 +1,124 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
+
+from ffm_gpu import FFM, Dataset, ModelFileError, load
+from tests.samples import assert_same_weights, click_data, clicks
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = FFM.for_data(click_data(30), device="cpu")
+    model.fit(click_data(30), n_epochs=1)
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+def test_a_loaded_model_scores_and_trains_on_alike(device, loss, tmp_path):
+    ids, labels = clicks(30)
+    data = Dataset.from_ids(ids * 2**33, labels)
+    model = FFM.for_data(data, n_factors=3, l2=0.01, loss=loss, device=device, deterministic=True)
+    model.fit(data, n_epochs=1)
+    model.save(tmp_path / "model")
+    assert_allclose(load(tmp_path / "model", "cpu").raw(data), model.raw(data), atol=1e-5)
+
+    loaded = load(tmp_path / "model", device, deterministic=True)
+    assert loaded.settings == model.settings
+    assert loaded.fit(data, n_epochs=1) == model.fit(data, n_epochs=1)
+    assert_same_weights(loaded.get_weights(), model.get_weights())
+
+
+def test_a_pickle_opens_on_whichever_device_there_is(device):
+    data = click_data(30)
+    model = FFM.for_data(data, device=device)
+    model.fit(data, n_epochs=2)
+    copy = pickle.loads(pickle.dumps(model))
+    assert copy.history == model.history
+    assert_allclose(copy.raw(data), model.raw(data), atol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("format_*.safetensors")), ids=lambda p: p.stem)
+def test_every_format_version_still_opens(device, path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    data = Dataset.from_rows(expected["rows"], expected["labels"])
+    model = load(path, device)
+    assert_allclose(model.predict(data), expected["predictions"], rtol=1e-5)
+    model.train_step(data)
+    assert_allclose(model.predict(data), expected["predictions_after_a_step"], rtol=1e-5)
+
+
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
+    def fill_the_disk(tensors, path, metadata):
+        Path(path).write_bytes(b"half")
+        raise SafetensorError("No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr("ffm_gpu.formats.model_file.save_file", fill_the_disk)
+    with pytest.raises(OSError, match="No space left"):
+        FFM(3, 12, device="cpu").save(saved)
+    assert [file.read_bytes() for file in saved.parent.iterdir()] == [before]
+
+
+def test_saving_keeps_links_and_permissions(saved):
+    link = saved.with_name("latest")
+    link.symlink_to(saved)
+    saved.chmod(0o640)
+    FFM(2, 7, device="cpu").save(link)
+    assert link.is_symlink()
+    assert (load(saved, "cpu").n_features, saved.stat().st_mode & 0o777) == (7, 0o640)
+
+
+def test_missing_paths_are_ordinary_errors(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load(tmp_path / "absent", "cpu")
+    with pytest.raises(FileNotFoundError, match="absent/model"):
+        FFM(3, 12, device="cpu").save(tmp_path / "absent" / "model")
+    with pytest.raises(IsADirectoryError):
+        FFM(3, 12, device="cpu").save(tmp_path)
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, -1])
+def test_a_truncated_file_is_refused(saved, length):
+    saved.write_bytes(saved.read_bytes()[:length])
+    with pytest.raises(ModelFileError, match="not a whole model"):
+        load(saved, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("header", "tensors", "message"),
+    [
+        ({"format_version": 99}, {}, "version 99, needs an upgrade"),
+        ({"n_features": 2**30}, {}, "table does not hold"),
+        ({"settings": {}}, {}, "learning_rate"),
+        ({"scale": {"offset": 0, "spread": 0}}, {}, "impossible"),
+        ({}, {"feature_ids": np.zeros(12, dtype=np.int64)}, "rising ids"),
+        ({}, {"table": np.full((13, 16), np.nan, dtype=np.float32)}, "not finite"),
+    ],
+)
+def test_an_inconsistent_file_is_refused(saved, header, tensors, message):
+    with safe_open(saved, "numpy") as file:
+        header = json.loads(file.metadata()["ffm_gpu"]) | header
+    save_file(load_file(saved) | tensors, saved, {"ffm_gpu": json.dumps(header)})
+    with pytest.raises(ModelFileError, match=message):
+        load(saved, "cpu")
+
+
+def test_a_foreign_file_is_refused(tmp_path):
+    save_file({"weight": np.ones(3)}, tmp_path / "other")
+    with pytest.raises(ModelFileError, match="it has no 'ffm_gpu'"):
+        load(tmp_path / "other", "cpu")
+
+
+def test_the_table_is_laid_out_as_documented(saved):
+    table, weights = load_file(saved)["table"], load(saved, "cpu").get_weights()
+    assert_array_equal(table[:-1, :12].reshape(12, 3, 4), weights["factors"])
+    assert_array_equal(table[:, 12], [*weights["linear"], weights["bias"]])
