@@ -3,12 +3,12 @@
 From the bottom up:
 
     native, simd, team    the dialect: pointers, vectors, and threads that work in phases
-    views                 the model and the rows as compiled code sees them
-    pools, tiles, pairs   one row: its entries summed by field, and the terms between fields
-    scoring, gradient     one row's score, and its gradient
-    update                the optimisers
-    ledger, exchange      a batch's gradients: within one thread's share, and between shares
-    training              the loop over batches
+    views, lookahead      the model and the rows as compiled code sees them, and prefetch
+    pools, tiles, pairs   a row's entries summed by field, and the terms between fields
+    scoring, gradient     a row's score, and its gradient
+    slots, update         a feature's summed gradient, and the optimisers that apply it
+    ledger, learning      one thread's share of a batch
+    exchange, training    the sums between shares, and the loop over batches
     preparing             start values, row order and row scaling
     backend               the contract
 """

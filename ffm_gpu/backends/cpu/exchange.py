@@ -68,7 +68,10 @@ def _get_run(exchange: Exchange, owner: int, turn: int) -> tuple[int, int]:
 
 @compiled
 def post_accounts(exchange: Exchange, share: int, ledger: Ledger) -> None:
-    """Post a share's accounts by a counting sort on their owners."""
+    """Post a share's accounts by a counting sort on their owners. A lone share posts none."""
+    if exchange.n_shares == 1:
+        exchange.bounds[0] = exchange.bounds[1] = 0
+        return
     bounds, n_shares = _get_bounds(exchange, share), exchange.n_shares
     for owner in range(n_shares + 1):
         bounds[owner] = 0

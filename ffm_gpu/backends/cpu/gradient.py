@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ffm_gpu.backends.contract import LINE, QUAD, Layout
-from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_rest
+from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_tails
 from ffm_gpu.backends.cpu.native import Floats, Records, Single, allocate, compiled
 from ffm_gpu.backends.cpu.pairs import scatter_pairs
 from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd
 from ffm_gpu.backends.cpu.simd import add_to, load, store, zeros
-from ffm_gpu.backends.cpu.tiles import scatter_tiles
+from ffm_gpu.backends.cpu.tiles import scatter_tiles, suits_tiles
 from ffm_gpu.backends.cpu.update import Step
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_value
 
@@ -21,7 +21,6 @@ class Routes(NamedTuple):
 
     slots: Records  # by entry of the row; the caller sets them
     targets: Records  # by field: the slot of its one entry, or its record in `pulls`
-    decaying: Records  # by field: the record of its one entry, or a blank one
     pulls: Floats  # a record for each crowded field: the gradient of its pool
     decays: Floats  # a record: `l2` times the number of entries in each column's field
     spill: Floats  # a record that takes what absent fields get
@@ -31,7 +30,6 @@ def allocate_routes(layout: Layout, n_entries: int) -> Routes:
     return Routes(
         slots=allocate(n_entries + QUAD, np.uintp),
         targets=allocate(layout.n_fields + QUAD, np.uintp),
-        decaying=allocate(layout.n_fields + QUAD, np.uintp),
         pulls=allocate(layout.n_fields * layout.width, np.float32),
         decays=allocate(layout.width, np.float32),
         spill=allocate(layout.width, np.float32),
@@ -61,22 +59,24 @@ def scatter_row(
     wanted: Wanted,
 ) -> None:
     """Add the gradient of the row in `pools`, but for the bias, to `routes.slots`."""
-    fetch_rest(wanted, 0, model.tail)
-    targets, decaying = routes.slots, pools.records
+    fetch_tails(wanted, model.tail)
+    targets = routes.slots
     if data.offsets:
         _route_sparse(model, data, pools, extent, routes)
-        targets, decaying = routes.targets, routes.decaying
+        targets = routes.targets
     else:
         for field in range(data.n_columns, data.n_columns + QUAD):
             targets[field] = routes.spill
-    if model.stride == QUAD:
-        scatter_tiles(pools, extent.n_lines, targets, decaying, slope, step.l2, wanted)
+    # L2 belongs to entries, so it cannot go through the pools of a row with a crowded field.
+    l2 = np.float32(0) if extent.n_crowds else step.l2
+    if suits_tiles(extent, model.stride):
+        scatter_tiles(pools, extent.n_lines, targets, slope, l2, wanted)
     else:
-        scatter_pairs(
-            pools, extent.n_fields, model.stride, targets, decaying, slope, step.l2, wanted
-        )
+        scatter_pairs(pools, extent.n_fields, model.stride, targets, slope, l2, wanted)
     if extent.n_crowds:
-        _scatter_crowds(model, data, pools, extent, routes, slope, step.l2)
+        _scatter_entries(model, data, pools, extent, routes, step.l2)
+    for crowd in range(extent.n_crowds):
+        _scatter_crowd(model, data, pools, crowd, routes.slots + -extent.start, slope)
     _scatter_linear(model, data, extent, routes.slots, slope, step)
 
 
@@ -96,54 +96,51 @@ def _scatter_linear(
 
 @compiled
 def _route_sparse(model: Model, data: Data, pools: Pools, extent: Extent, routes: Routes) -> None:
+    """Set `routes.targets` for each block of four fields that the row reaches."""
     for index in range(extent.n_fields):
-        block = pools.fields[index] // QUAD * QUAD
-        for field in range(block, block + QUAD):
-            routes.targets[field], routes.decaying[field] = routes.spill, pools.records[field]
+        first = pools.fields[index] // QUAD * QUAD
+        for field in range(first, first + QUAD):
+            routes.targets[field] = routes.spill
     for entry in range(extent.start, extent.stop):
         routes.targets[data.fields[entry]] = routes.slots[entry - extent.start]
     for crowd in range(extent.n_crowds):
-        field, pull = data.fields[pools.crowds[crowd]], routes.pulls + crowd * model.width
-        routes.targets[field], routes.decaying[field] = pull, pools.blank
+        pull = routes.pulls + crowd * model.width
+        routes.targets[data.fields[pools.crowds[crowd]]] = pull
         _clear_lines(pull, pools, extent.n_lines)
 
 
 @compiled
-def _scatter_crowds(
-    model: Model,
-    data: Data,
-    pools: Pools,
-    extent: Extent,
-    routes: Routes,
-    slope: Single,
-    l2: Single,
+def _scatter_entries(
+    model: Model, data: Data, pools: Pools, extent: Extent, routes: Routes, l2: Single
 ) -> None:
-    """Pass the gradient of each crowded field's pool on to its entries."""
-    slots = routes.slots + -extent.start
+    """Give each entry its L2 and, in a crowded field, its part of the pool's gradient."""
     _clear_lines(routes.decays, pools, extent.n_lines)
     for index in range(extent.n_fields):
         field = pools.fields[index]
         _fill_vector(routes.decays, field, model.stride, l2 * pools.counts[field])
-    for crowd in range(extent.n_crowds):
-        field, start, stop = get_crowd(data, pools, crowd)
-        pull, count = routes.targets[field], pools.counts[field]
+    start = extent.start
+    for index in range(extent.n_fields):
+        field = pools.fields[index]
+        count = pools.counts[field]
+        pull = routes.targets[field] if count > 1 else pools.blank
         _fill_vector(routes.decays, field, model.stride, l2 * (count - np.float32(1)))
-        for entry in range(start, stop):
+        for entry in range(start, start + int(count)):
             record, value = get_record(model, data.features[entry]), data.values[entry]
-            slot = slots[entry]
+            slot = routes.slots[entry - extent.start]
             for line in range(extent.n_lines):
                 column = pools.lines[line]
                 decay = load(record + column, LINE) * load(routes.decays + column, LINE)
                 add_to(slot + column, load(pull + column, LINE) * value + decay)
         _fill_vector(routes.decays, field, model.stride, l2 * count)
-        _scatter_inside(model, data, slots, field, start, stop, slope)
+        start += int(count)
 
 
 @compiled
-def _scatter_inside(
-    model: Model, data: Data, slots: Records, field: int, start: int, stop: int, slope: Single
+def _scatter_crowd(
+    model: Model, data: Data, pools: Pools, crowd: int, slots: Records, slope: Single
 ) -> None:
     """The pairs inside one field: each entry with the sums of those before it and after it."""
+    field, start, stop = get_crowd(data, pools, crowd)
     for column in range(field * model.stride, (field + 1) * model.stride, QUAD):
         for entry, direction in ((start, 1), (stop - 1, -1)):
             running = zeros(QUAD)

@@ -83,7 +83,7 @@ def learn_rows(
         next_row = want_next_row(model, data, ahead, lesson.order, place, lesson.n_rows)
         if place + 1 < stop:
             next_row = want_slots(ledger, accounts, ahead, next_row)
-        squares = want_squares(model, ledger, n_due, next_row.records + next_row.n_records)
+        squares = want_squares(model, ledger, n_due, mask, next_row.records + next_row.n_records)
 
         score = score_row(model, data, pools, extent, squares)
         loss, slope = loss_and_slope(step.is_logistic, np.float64(score), lesson.labels[row])
@@ -101,11 +101,11 @@ def learn_rows(
 def _learn_bias(model: Model, ledger: Ledger, slope: float, n_rows: int, step: Step) -> None:
     """The bias is the linear weight of a feature that every row holds, and has no L2."""
     mask = mask_columns(ledger.masks, 0, model.tail, model.width)
-    tail = reach_slot(ledger, np.int64(BIAS), mask, model.width) + model.tail
+    tail = reach_slot(ledger, BIAS, mask, model.width) + model.tail
     tail[0] = slope if step.is_linear else 0
     tail[1] = 0 if step.is_adagrad else n_rows
     if ledger.n_uses[BIAS] == 0:
-        settle(model, ledger, np.int32(BIAS), step)
+        settle(model, ledger, BIAS, step)
 
 
 @compiled

@@ -14,7 +14,7 @@ from ffm_gpu.backends.contract import Layout
 from ffm_gpu.backends.cpu.lookahead import MAX_ENTRIES, Lookahead, Wanted, fetch_entries
 from ffm_gpu.backends.cpu.native import Floats, Ints, Longs, Records, allocate, compiled
 from ffm_gpu.backends.cpu.simd import prefetch
-from ffm_gpu.backends.cpu.slots import clear_slot
+from ffm_gpu.backends.cpu.slots import clear_slot, fetch_parts
 from ffm_gpu.backends.cpu.update import Step, update_record
 from ffm_gpu.backends.cpu.views import Data, Model, get_span
 from ffm_gpu.rows import HOLE
@@ -124,7 +124,7 @@ def book_row(
     """Fill `slots` for the entries of a row. Lists the accounts that fall due, and counts them."""
     n_due = 0
     for entry in range(n_entries):
-        account = np.int64(accounts[entry])
+        account = accounts[entry]
         slots[entry] = reach_slot(ledger, account, mask, width)
         n_uses = ledger.n_uses[account] - 1
         ledger.n_uses[account], ledger.due[n_due] = n_uses, account
@@ -153,9 +153,13 @@ def want_slots(ledger: Ledger, accounts: Ints, ahead: Lookahead, cold: Wanted) -
 
 
 @compiled
-def want_squares(model: Model, ledger: Ledger, n_due: int, records: Records) -> Wanted:
-    """List AdaGrad's squares for the accounts that are due."""
+def want_squares(model: Model, ledger: Ledger, n_due: int, mask: int, records: Records) -> Wanted:
+    """List AdaGrad's squares for the accounts that are due; fetch the parts outside `mask` now."""
     n_records = min(n_due, MAX_ENTRIES) if model.squares else 0
     for index in range(n_records):
-        records[index] = model.squares + ledger.features[ledger.due[index]] * model.width
+        account = ledger.due[index]
+        offset, outside = ledger.features[account] * model.width, ledger.masks[account] & ~mask
+        records[index] = model.squares + offset
+        fetch_parts(model.squares + offset, outside, model.width)
+        fetch_parts(model.table + offset, outside, model.width)
     return Wanted(records, n_records)

@@ -51,16 +51,24 @@ def want_next_row(
     model: Model, data: Data, ahead: Lookahead, order: Longs, place: int, stop: int
 ) -> Wanted:
     """List the cold entries of the row after `place`, and their records."""
-    n_cold = 0
-    if place + 1 < stop:
-        first, last = get_span(data, get_row(order, place + 1))
-        for entry in range(min(last - first, MAX_ENTRIES)):
-            feature = data.features[first + entry]
-            seen = ahead.recent + (feature & (_N_RECENT - 1))
-            ahead.cold[n_cold], ahead.records[n_cold] = entry, get_record(model, feature)
-            n_cold += seen[0] != feature
-            seen[0] = feature
-    return Wanted(ahead.records, n_cold)
+    if place + 1 == stop:
+        return Wanted(ahead.records, 0)
+    first, last = get_span(data, get_row(order, place + 1))
+    n_entries, n_cold = min(last - first, MAX_ENTRIES), 0
+    for entry in range(n_entries):
+        feature = data.features[first + entry]
+        seen = ahead.recent + (feature & (_N_RECENT - 1))
+        ahead.cold[n_cold], ahead.records[n_cold] = entry, get_record(model, feature)
+        n_cold += seen[0] != feature
+        seen[0] = feature
+    cold = Wanted(ahead.records, n_cold)
+    if data.fields and 2 * n_entries * model.stride < model.tail:
+        # With under half of the fields, its columns are not those of the row in hand.
+        for entry in range(first, first + n_entries):
+            fetch_rest(cold, 0, data.fields[entry] * model.stride)
+        fetch_rest(cold, 0, model.tail)
+        return Wanted(ahead.records, 0)
+    return cold
 
 
 @compiled
@@ -74,6 +82,13 @@ def fetch_rest(wanted: Wanted, index: int, column: int) -> None:
     """Fetch a line of each record from `index` on."""
     for later in range(index, wanted.n_records):
         prefetch(wanted.records[later] + column)
+
+
+@compiled
+def fetch_tails(wanted: Wanted, tail: int) -> None:
+    """Fetch the linear weights, if they have a line to themselves, which no inner loop visits."""
+    if tail % LINE == 0:
+        fetch_rest(wanted, 0, tail)
 
 
 @compiled

@@ -9,6 +9,7 @@ Related arguments travel as a `NamedTuple`, called a struct.
 import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast, get_origin, get_type_hints
@@ -20,13 +21,11 @@ from numba.core import cgutils
 from numba.extending import NativeValue, lower_builtin, models, register_model, type_callable, unbox
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import LINE
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CACHE_LINE = 4 * LINE
-"""Bytes in a cache line."""
+_CACHE_LINE = 64  # bytes
 
 # Without `fastmath`, so that an overflow reaches the caller as inf or NaN.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -50,16 +49,17 @@ Unsigned: TypeAlias = Annotated[Any, types.uint64]
 
 @unbox(Pointer)
 def _unbox_pointer(pointer: Any, array: Any, unboxer: Any) -> Any:
-    builder = unboxer.builder
+    """Take the address through the buffer protocol. The caller keeps the array alive."""
+    builder, python = unboxer.builder, unboxer.pyapi
     null = unboxer.context.get_constant_null(pointer)
     address = cgutils.alloca_once_value(builder, null)
-    with builder.if_then(builder.icmp_unsigned("!=", array, unboxer.pyapi.borrow_none())):
-        buffer = unboxer.pyapi.alloca_buffer()
-        with builder.if_then(cgutils.is_null(builder, unboxer.pyapi.get_buffer(array, buffer))):
+    with builder.if_then(builder.icmp_unsigned("!=", array, python.borrow_none())):
+        buffer = python.alloca_buffer()
+        with builder.if_then(cgutils.is_null(builder, python.get_buffer(array, buffer))):
             data = builder.load(builder.bitcast(buffer, null.type.as_pointer()))  # Py_buffer.buf
             builder.store(data, address)
-            unboxer.pyapi.release_buffer(buffer)
-    return NativeValue(builder.load(address), is_error=unboxer.pyapi.c_api_error())
+            python.release_buffer(buffer)
+    return NativeValue(builder.load(address), is_error=python.c_api_error())
 
 
 @type_callable(operator.add)
@@ -93,7 +93,7 @@ def numba_type(annotation: Any) -> Any:
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """Mark a function that only compiled code calls."""
+    """Mark a function that only compiled code calls. It becomes part of its callers."""
     return cast(
         Callable[P, T], numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
     )
@@ -104,26 +104,19 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
 
     Its annotations are its one signature. The first call compiles it, or loads it from disk.
     """
+    # Numba names its cache files after the function, and watches only the function's own module.
+    function.__qualname__ += f"_{_hash_sources()}"
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+    with suppress(RuntimeError):  # No directory is writable.
+        dispatcher.enable_caching()
 
     @cache
     def load() -> Any:
         hints = get_type_hints(function, include_extras=True)
-        signature = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
-        try:
-            dispatcher = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-        except RuntimeError:  # No directory is writable.
-            dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-        dispatchers.append(dispatcher)
-        return dispatcher.compile(signature)
+        del hints["return"]
+        return dispatcher.compile(tuple(numba_type(hint) for hint in hints.values()))
 
-    @wraps(function)
-    def call(*args: Any) -> Any:
-        return load()(*args)
-
-    dispatchers: list[Any] = []
-    # Numba names its cache files after the function, and watches only the function's own module.
-    function.__qualname__ += f"_{_hash_sources()}"
-    return cast(Callable[P, T], call)
+    return cast(Callable[P, T], wraps(function)(lambda *args: load()(*args)))
 
 
 @cache
@@ -138,8 +131,8 @@ def _hash_sources() -> str:
 def allocate(size: int, dtype: Any) -> Array:
     """Zeros on cache lines of their own. Pages that are never touched take no memory."""
     n_bytes = size * np.dtype(dtype).itemsize
-    block = np.zeros(n_bytes + 2 * CACHE_LINE, dtype=np.uint8)
-    start = -block.ctypes.data % CACHE_LINE
+    block = np.zeros(n_bytes + 2 * _CACHE_LINE, dtype=np.uint8)
+    start = -block.ctypes.data % _CACHE_LINE
     return block[start : start + n_bytes].view(dtype)
 
 

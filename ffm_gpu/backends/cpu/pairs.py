@@ -1,4 +1,4 @@
-"""The terms between fields, pair by pair, for vectors of more than one quad.
+"""The terms between fields, pair by pair, for the rows that do not suit tiles.
 
 A vector is cut into pieces of 16 lanes, then at most one of 8 and one of 4. The loop over fields
 is the inner one, so that it holds no loop of unknown length.
@@ -12,13 +12,13 @@ from ffm_gpu.backends.contract import LINE, QUAD
 from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_one, fetch_rest
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Pools
-from ffm_gpu.backends.cpu.simd import load, store, total, zeros
+from ffm_gpu.backends.cpu.simd import add_to, load, total, zeros
 
 _HALF_LINE = LINE // 2
 
 
 @compiled
-def score_pairs(pools: Pools, n_fields: int, stride: int, wanted: Wanted) -> Any:
+def score_pairs(pools: Pools, n_fields: int, stride: int, wanted: Wanted) -> Single:
     """`sum_{f<g} <P[f, g], P[g, f]>`."""
     score = np.float32(0)
     for index in range(n_fields):
@@ -34,7 +34,7 @@ def score_pairs(pools: Pools, n_fields: int, stride: int, wanted: Wanted) -> Any
 @compiled
 def _score_piece(
     pools: Pools, index: int, wanted: Wanted, stride: int, lane: int, n_lanes: int
-) -> Any:
+) -> Single:
     """The terms of one present field with those before it, in `n_lanes` factors from `lane`."""
     field = pools.fields[index]
     own, column = pools.records[field] + lane, field * stride + lane
@@ -54,35 +54,37 @@ def scatter_pairs(
     n_fields: int,
     stride: int,
     targets: Records,
-    decaying: Records,
     slope: Single,
     l2: Single,
     wanted: Wanted,
 ) -> None:
-    """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] decaying[f][g]`, for `f != g`."""
+    """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] records[f][g]`, for `f != g`."""
     for index in range(n_fields):
-        field = pools.fields[index]
-        job = field, targets[field], decaying[field], slope * pools.scales[field], l2
+        job = pools, n_fields, stride, targets, slope, l2, wanted
         for lane in range(0, stride - LINE + 1, LINE):
-            _scatter_piece(pools, n_fields, job, wanted, stride, lane, LINE)
+            _scatter_piece(job, index, lane, LINE)
         if stride & _HALF_LINE:
-            _scatter_piece(pools, n_fields, job, wanted, stride, stride & -LINE, _HALF_LINE)
+            _scatter_piece(job, index, stride & -LINE, _HALF_LINE)
         if stride & QUAD:
-            _scatter_piece(pools, n_fields, job, wanted, stride, stride - QUAD, QUAD)
+            _scatter_piece(job, index, stride - QUAD, QUAD)
 
 
 @compiled
-def _scatter_piece(
-    pools: Pools, n_fields: int, job: Any, wanted: Wanted, stride: int, lane: int, n_lanes: int
-) -> None:
-    field, target, own, pull, l2 = job
-    fetch_rest(wanted, n_fields, field * stride + lane)
-    for index in range(n_fields):
-        fetch_one(wanted, index, field * stride + lane)
-        other = pools.fields[index]
-        if other != field:
-            column = other * stride + lane
-            partner = load(pools.records[other] + (field * stride + lane), n_lanes)
-            gradient = load(target + column, n_lanes) + partner * (pull * pools.scales[other])
-            decay = l2 * pools.counts[other]
-            store(target + column, gradient + load(own + column, n_lanes) * decay)
+def _scatter_piece(job: Any, index: int, lane: int, n_lanes: int) -> None:
+    """Both sides of the terms that `_score_piece` sums."""
+    pools, n_fields, stride, targets, slope, l2, wanted = job
+    field = pools.fields[index]
+    record, target, column = pools.records[field], targets[field], field * stride + lane
+    pull, decay = slope * pools.scales[field], l2 * pools.counts[field]
+    fetch_one(wanted, index, column)
+    fetch_rest(wanted, n_fields, column)
+    for earlier in range(index):
+        other = pools.fields[earlier]
+        other_column = other * stride + lane
+        fetch_one(wanted, earlier, column)
+        fetch_one(wanted, index, other_column)
+        own = load(record + other_column, n_lanes)
+        partner = load(pools.records[other] + column, n_lanes)
+        both = pull * pools.scales[other]
+        add_to(target + other_column, partner * both + own * (l2 * pools.counts[other]))
+        add_to(targets[other] + column, own * both + partner * decay)

@@ -5,14 +5,14 @@ from ffm_gpu.backends.cpu.lookahead import (
     Lookahead,
     Wanted,
     fetch_entries,
-    fetch_rest,
+    fetch_tails,
     want_next_row,
 )
 from ffm_gpu.backends.cpu.native import Floats, Longs, Single, compiled, kernel
 from ffm_gpu.backends.cpu.pairs import score_pairs
 from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd, pool_row
 from ffm_gpu.backends.cpu.simd import load, total, zeros
-from ffm_gpu.backends.cpu.tiles import score_tiles
+from ffm_gpu.backends.cpu.tiles import score_tiles, suits_tiles
 from ffm_gpu.backends.cpu.views import (
     Data,
     Model,
@@ -46,8 +46,8 @@ def score_rows(
 @compiled
 def score_row(model: Model, data: Data, pools: Pools, extent: Extent, wanted: Wanted) -> Single:
     """The raw score of the row in `pools`. Fetches `wanted` meanwhile."""
-    fetch_rest(wanted, 0, model.tail)
-    if model.stride == QUAD:
+    fetch_tails(wanted, model.tail)
+    if suits_tiles(extent, model.stride):
         score = score_tiles(pools, extent.n_lines, wanted)
     else:
         score = score_pairs(pools, extent.n_fields, model.stride, wanted)

@@ -148,18 +148,32 @@ def inverse_sqrt(typer: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def transpose(typer: Any, line0: Any, line1: Any, line2: Any, line3: Any) -> Any:
-    """Transpose four lines as a 4 x 4 matrix of quads."""
+def transpose(typer: Any, tile: Any) -> Any:
+    """Transpose a tuple of four lines, as a 4 x 4 matrix of quads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lines, transposed = cgutils.unpack_tuple(builder, args[0]), []
+        for halves in ([0, 1, 4, 5], [2, 3, 6, 7]):
+            top = _shuffle_quads(builder, lines[0], lines[1], halves)
+            bottom = _shuffle_quads(builder, lines[2], lines[3], halves)
+            transposed += [_shuffle_quads(builder, top, bottom, range(odd, 8, 2)) for odd in (0, 1)]
+        return context.make_tuple(builder, tile, transposed)
+
+    return tile(tile), emit
+
+
+@intrinsic
+def drop_diagonal(typer: Any, tile: Any) -> Any:
+    """Zero quad `i` of line `i`, in a tuple of four lines."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lines = []
-        for halves in ([0, 1, 4, 5], [2, 3, 6, 7]):
-            top = _shuffle_quads(builder, args[0], args[1], halves)
-            bottom = _shuffle_quads(builder, args[2], args[3], halves)
-            lines += [_shuffle_quads(builder, top, bottom, range(odd, 8, 2)) for odd in (0, 1)]
-        return context.make_tuple(builder, signature.return_type, lines)
+        for gap, line in enumerate(cgutils.unpack_tuple(builder, args[0])):
+            quads = [4 if quad == gap else quad for quad in range(4)]
+            lines.append(_shuffle_quads(builder, line, line.type(None), quads))
+        return context.make_tuple(builder, tile, lines)
 
-    return types.UniTuple(line0, 4)(line0, line1, line2, line3), emit
+    return tile(tile), emit
 
 
 @intrinsic
@@ -170,18 +184,6 @@ def widen(typer: Any, quad: Any) -> Any:
         return _shuffle(builder, args[0], args[0], (lane // QUAD for lane in range(LINE)))
 
     return VectorType(LINE)(quad), emit
-
-
-@intrinsic
-def without_each_quad(typer: Any, line: Any) -> Any:
-    """Four copies of `line`; in copy `i`, quad `i` is zero."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        masks = ([4 if quad == gap else quad for quad in range(4)] for gap in range(4))
-        lines = [_shuffle_quads(builder, args[0], args[0].type(None), mask) for mask in masks]
-        return context.make_tuple(builder, signature.return_type, lines)
-
-    return types.UniTuple(line, 4)(line), emit
 
 
 @intrinsic

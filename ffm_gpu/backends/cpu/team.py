@@ -37,6 +37,8 @@ def start_team(n_shares: int) -> Team:
 @compiled
 def claim_task(team: Team, phase: int, own_share: int) -> int:
     """A share to run `phase` on, or `NO_TASK` once the phase has ended for all."""
+    if team.n_shares == 1:
+        return own_share
     if _advance(team.next_phases + own_share * _SPACING, phase):
         return own_share
     goal = (phase + 1) * team.n_shares
@@ -53,15 +55,21 @@ def claim_task(team: Team, phase: int, own_share: int) -> int:
     return NO_TASK
 
 
+@compiled
+def next_task(team: Team, phase: int, own_share: int) -> int:
+    """End the task in hand, which publishes what it wrote, and claim another."""
+    if team.n_shares == 1:
+        return NO_TASK
+    _increment(team.n_finished)
+    return claim_task(team, phase, own_share)
+
+
 @intrinsic
-def finish_task(typer: Any, team: Any) -> Any:
-    """Count a task as ended, and publish what it wrote."""
-
+def _increment(typer: Any, counter: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = builder.extract_value(args[0], Team._fields.index("n_finished"))
-        builder.atomic_rmw("add", counter, ir.IntType(64)(1), "acq_rel")
+        builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
 
-    return types.void(team), emit
+    return types.void(counter), emit
 
 
 @intrinsic

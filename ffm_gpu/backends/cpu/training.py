@@ -8,6 +8,7 @@ Each batch is cut into shares, one for each thread, and goes through four stages
 4. Merge. Each owner sums the slots of its shared features, and updates them.
 
 No weight changes while a row of the batch has yet to read it, so this is the summed step exactly.
+A lone share has nothing to post, match or merge.
 """
 
 from typing import Annotated, Any, TypeAlias
@@ -25,14 +26,13 @@ from ffm_gpu.backends.cpu.exchange import (
 from ffm_gpu.backends.cpu.learning import Lesson, Share, allocate_share, learn_rows
 from ffm_gpu.backends.cpu.ledger import count_accounts, open_accounts
 from ffm_gpu.backends.cpu.native import Doubles, Pointer, compiled, kernel, numba_type, pack
-from ffm_gpu.backends.cpu.team import NO_TASK, Team, claim_task, finish_task
+from ffm_gpu.backends.cpu.team import NO_TASK, Team, claim_task, next_task
 from ffm_gpu.backends.cpu.update import Step
 from ffm_gpu.backends.cpu.views import Data, Model, get_span
 
 Shares: TypeAlias = Annotated[Any, Pointer(numba_type(Share))]
 
-_N_STAGES = 4
-_COUNT, _MATCH, _LEARN, _MERGE = range(_N_STAGES)
+_COUNT, _MATCH, _LEARN, _MERGE = range(4)
 
 
 class Workspace:
@@ -63,21 +63,15 @@ def train_batches(
 ) -> None:
     """One thread's part in all the steps. Adds each share's weighted loss to `losses`."""
     phase = 0
+    stages_apart = 1 if team.n_shares > 1 else _LEARN - _COUNT
     for batch in range(0, lesson.n_rows, step.batch_size):
-        if team.n_shares == 1:
-            start, stop = batch, min(batch + step.batch_size, lesson.n_rows)
-            open_accounts(model, data, shares[0].ledger, lesson.order, start, stop, lesson.n_rows)
-            losses[0] += learn_rows(model, data, lesson, step, shares[0], start, stop)
-            continue
-        for stage in range(_N_STAGES):
-            while True:
-                share = claim_task(team, phase, thread)
-                if share == NO_TASK:
-                    break
+        for stage in range(_COUNT, _MERGE + 1, stages_apart):
+            share = claim_task(team, phase, thread)
+            while share != NO_TASK:
                 start, stop = _cut_share(lesson, batch, step.batch_size, share, team.n_shares)
                 ledger = shares[share].ledger
                 if stage == _COUNT:
-                    open_accounts(model, data, ledger, lesson.order, start, stop, stop)
+                    open_accounts(model, data, ledger, lesson.order, start, stop, lesson.n_rows)
                     post_accounts(exchange, share, ledger)
                 elif stage == _MATCH:
                     match_posts(exchange, share, ledger.directory)
@@ -89,7 +83,7 @@ def train_batches(
                     post_slots(exchange, share, ledger)
                 else:
                     merge_posts(exchange, share, model, step)
-                finish_task(team)
+                share = next_task(team, phase, thread)
             phase += 1
 
 

@@ -23,11 +23,11 @@ class Step(NamedTuple):
     floors: Floats  # a record
 
 
-def view_step(rule: Rule, layout: Layout) -> Step:
+def view_step(rule: Rule, layout: Layout, n_rows: int) -> Step:
     floors = np.full(layout.width, rule.factor_floor, dtype=np.float32)
     floors[layout.tail :] = rule.linear_floor
     switches = rule.loss == "logistic", rule.optimizer == "adagrad", rule.linear
-    return Step(*switches, rule.batch_size, rule.learning_rate, rule.l2, floors)
+    return Step(*switches, min(rule.batch_size, n_rows), rule.learning_rate, rule.l2, floors)
 
 
 @compiled

@@ -1,0 +1,157 @@
+"""What the CPU backend promises beyond the contract."""
+
+import copy
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llvmlite.binding import get_host_cpu_features
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ffm_gpu.backends.contract import Layout, Weights
+from ffm_gpu.backends.cpu import CpuBackend
+from ffm_gpu.backends.cpu import backend as module
+from ffm_gpu.rows import Rows
+from tests.backends.cases import KINDS, Problem
+from tests.backends.test_contract import ADAGRAD, ORACLE, assert_agrees
+
+SGD = replace(ADAGRAD, optimizer="sgd")
+
+
+@pytest.fixture(autouse=True)
+def _use_every_thread(monkeypatch):
+    """Small problems would otherwise run on one."""
+    monkeypatch.setattr(module, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(module, "_WORK_PER_SHARE", 1)
+
+
+def assert_same_bits(results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("rule", [ADAGRAD, SGD], ids=["adagrad", "sgd"])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("n_threads", [1, 3, 16])
+def test_any_number_of_shares_matches_the_oracle(n_threads, kind, rule):
+    # The last batch has fewer rows than there are shares.
+    problem = Problem.draw(1, Layout(9, 120, 4), kind, 82, weighted=True)
+    assert_agrees(CpuBackend(n_threads), problem, replace(rule, batch_size=40), n_epochs=1)
+
+
+@pytest.mark.parametrize("rule", [ADAGRAD, SGD], ids=["adagrad", "sgd"])
+@pytest.mark.parametrize(("n_fields", "n_factors"), [(64, 4), (300, 3), (40, 28)])
+def test_rows_with_few_of_many_fields(n_fields, n_factors, rule):
+    problem = Problem.draw(2, Layout(n_fields, 20, n_factors), "sparse", 20, max_entries=8)
+    assert_agrees(CpuBackend(3), problem, rule, n_epochs=1)
+
+
+def test_one_backend_serves_problems_of_changing_shape():
+    backend, layout = CpuBackend(4), Layout(9, 50, 4)
+    for kind, batch_size in [("ids", 2), ("sparse", 30), ("holes", 3), ("sparse", 1)]:
+        problem = Problem.draw(3, layout, kind, 30)
+        assert_agrees(backend, problem, replace(ADAGRAD, batch_size=batch_size), n_epochs=1)
+    narrow = Rows(np.arange(18, dtype=np.int32).reshape(3, 6), unit=0.4)
+    assert_agrees(backend, replace(Problem.draw(3, layout, "ids", 3), rows=narrow), ADAGRAD)
+    assert_agrees(backend, Problem.draw(3, Layout(4, 90, 8), "ids", 9), ADAGRAD)
+
+
+@pytest.mark.parametrize("kind", ["ids", "sparse"])
+def test_the_bits_do_not_depend_on_which_threads_turn_up(monkeypatch, kind):
+    problem = Problem.draw(4, Layout(9, 2000, 4), kind, 3000)
+    rule = replace(ADAGRAD, batch_size=200)
+    expected = problem.train(CpuBackend(5), rule, 2)
+    assert_same_bits(problem.train(CpuBackend(5), rule, 2), expected)
+
+    monkeypatch.setattr(module, "run_threads", lambda task, n: [task(each) for each in range(n)])
+    assert_same_bits(problem.train(CpuBackend(5), rule, 2), expected)
+
+
+def test_preparing_on_threads_matches_the_oracle():
+    backend, layout = CpuBackend(5), Layout(3, 23, 4)
+    rows, order = Problem.draw(5, layout, "sparse", 23).rows, np.array([9, 2, 17, 4, 11, 0])
+    assert_array_equal(backend.shuffle(23, 7), ORACLE.shuffle(23, 7))
+    assert_allclose(backend.normalize(rows), ORACLE.normalize(rows), rtol=1e-6)
+    assert_array_equal(*(each.find_features(rows, order, 23) for each in (backend, ORACLE)))
+    tables = [each.zeros(layout.shape) for each in (backend, ORACLE)]
+    for each, table in zip((backend, ORACLE), tables, strict=True):
+        each.randomize(Weights(layout, table), 7, -1.0, 1.0)
+    assert_allclose(*tables, atol=1e-7)
+
+
+def test_many_callers_score_at_once():
+    backend = CpuBackend(2)
+    problems = [Problem.draw(seed, Layout(9, 99, 4), "sparse", 2000) for seed in range(4)] * 5
+    expected = [problem.score(CpuBackend(1)) for problem in problems]
+    with ThreadPoolExecutor(4) as callers:
+        assert_same_bits(callers.map(lambda problem: problem.score(backend), problems), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_scores_and_trains():
+    backend, problem = CpuBackend(3), Problem.draw(6, Layout(3, 7, 4), "ids", 9)
+    assert_agrees(backend, problem, ADAGRAD)
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=assert_agrees, args=(backend, problem, ADAGRAD), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_copy_shares_no_scratch_memory():
+    backend, problem = CpuBackend(2), Problem.draw(7, Layout(3, 7, 4), "ids", 9)
+    expected = problem.train(backend, ADAGRAD)
+    backend = copy.deepcopy(backend)
+    assert_same_bits(problem.train(backend, ADAGRAD), expected)
+
+
+def test_scores_from_a_read_only_unaligned_file(tmp_path):
+    backend, problem = CpuBackend(1), Problem.draw(8, Layout(9, 30, 4), "values", 9)
+    (tmp_path / "table").write_bytes(bytes(8) + problem.table.tobytes())
+    table = np.memmap(tmp_path / "table", np.float32, "r", offset=8, shape=problem.table.shape)
+    problem.rows.features.flags.writeable = problem.rows.values.flags.writeable = False
+    scores = backend.score(Weights(problem.layout, table), problem.rows)
+    assert_array_equal(scores, problem.score(backend))
+
+
+def test_offsets_pass_32_bits(tmp_path):
+    small, large = Layout(3, 3, 4), Layout(3, 2**28 + 3, 4)
+    problem = Problem.draw(9, small, "ids", 5)
+    table = np.memmap(tmp_path / "table", np.float32, "w+", shape=large.shape)  # A sparse file.
+    (tmp_path / "table").unlink()
+    table[-4:] = problem.table
+    weights, rows, targets = problem.place(CpuBackend(2))
+    far = Weights(large, table), replace(rows, features=rows.features + 2**28)
+    assert_array_equal(CpuBackend(2).score(*far), CpuBackend(2).score(weights, rows))
+    for model in (far, (weights, rows)):
+        CpuBackend(2).train(*model, targets, np.arange(5), SGD)
+    assert_array_equal(table[-4:], weights.table)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "squared"])
+@pytest.mark.parametrize("rule", [ADAGRAD, SGD], ids=["adagrad", "sgd"])
+def test_overflow_shows_in_the_loss(rule, loss):
+    problem = Problem.draw(10, Layout(9, 30, 4), "values", 40)
+    problem.rows.values[...] *= 1e30
+    losses, _, _ = problem.train(CpuBackend(2), replace(rule, loss=loss))
+    assert not np.isfinite(losses[0])
+
+
+@pytest.mark.skipif(not get_host_cpu_features().get("avx512f"), reason="has no wider vectors")
+def test_avx2_matches_the_oracle():
+    script = """
+from tests.backends.test_cpu import *
+for n_factors in (4, 28):
+    for kind in KINDS:
+        assert_agrees(CpuBackend(1), Problem.draw(1, Layout(9, 30, n_factors), kind, 9), ADAGRAD)
+"""
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=root, check=True)
