@@ -48,13 +48,13 @@ __device__ __forceinline__ Number warp_sum(Number share) {
 }
 
 // Gives every thread the sum over its block. A barrier must lie between two calls.
-template <int THREADS>
-__device__ __forceinline__ float block_sum(float share) {
-  __shared__ float warp_sums[THREADS / WARP];
+template <int THREADS, class Number>
+__device__ __forceinline__ Number block_sum(Number share) {
+  __shared__ Number warp_sums[THREADS / WARP];
   share = warp_sum(share);
   if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = share;
   __syncthreads();
-  float sum = 0;
+  Number sum = 0;
 #pragma unroll
   for (int warp = 0; warp < THREADS / WARP; ++warp) sum += warp_sums[warp];
   return sum;

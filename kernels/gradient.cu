@@ -20,18 +20,13 @@ __device__ __forceinline__ int peek(const Rows& rows, i64 position) {
   return rows.features[rows.order[position] * N_FIELDS + column];
 }
 
-__device__ __forceinline__ void prefetch_record(const float4* table, int feature) {
+// A feature without a slot will need its squares, which are in no cache, while its block waits.
+__device__ __forceinline__ void prefetch_squares(const Step& step, int feature) {
   constexpr int LINE_QUADS = 8;
+  if (feature == HOLE || !step.squares || find_slot(step, feature) != NO_SLOT) return;
   for (int quad = 0; quad < RECORD_QUADS; quad += LINE_QUADS) {
-    asm("prefetch.global.L2 [%0];" ::"l"(table + quad_at(feature, quad)));
+    asm("prefetch.global.L2 [%0];" ::"l"(step.squares + quad_at(feature, quad)));
   }
-}
-
-// A rare feature's record is in no cache, and its whole block would wait for it.
-__device__ __forceinline__ void prefetch_if_rare(const Step& step, int feature) {
-  const int n_uses = step.claims[feature].n_uses;
-  if (n_uses < PREFETCH) prefetch_record(step.table, feature);
-  if (n_uses < 2 && step.squares) prefetch_record(step.squares, feature);
 }
 
 // One block per row at a time. Writes the slots, the weights of features without one, and this
@@ -50,7 +45,7 @@ __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& 
     RowShare share(row);
     const int upcoming = i + gridDim.x < n_rows ? peek(rows, first + i + gridDim.x) : HOLE;
     const float score = share.score(step.table, step.n_features);
-    if (upcoming != HOLE) prefetch_if_rare(step, upcoming);
+    prefetch_squares(step, upcoming);
     const float slope = weight * slope_of(step, score, label);
     share.scatter(step, slope);
     if (threadIdx.x == 0) {

@@ -26,7 +26,7 @@ struct Counters {
 };
 
 // One block's sums over its rows.
-struct Partial {
+struct __align__(16) Partial {
   double loss, slope;
 };
 

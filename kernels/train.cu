@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, 1)
     __syncthreads();
     scatter_gradients(rows, step, first, n_batch_rows);
     __syncthreads();
-    apply_gradients(step, 1, n_batch_rows);
+    apply_partials<THREADS_PER_ROW>(step, 1, n_batch_rows);
+    apply_slots(step);
     __syncthreads();
   }
 }

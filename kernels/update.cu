@@ -40,16 +40,19 @@ __device__ __forceinline__ void apply_slots(const Step& step) {
   }
 }
 
-// One warp adds the partials up, in a fixed order, for the bias and the running loss.
+// One block adds the partials up, in a fixed order, for the bias and the running loss.
+template <int THREADS>
 __device__ __forceinline__ void apply_partials(const Step& step, int n_partials, i64 n_rows) {
   double loss = 0, slope = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < n_partials; i += WARP) {
-    loss += step.partials[i].loss;
-    slope += step.partials[i].slope;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < n_partials; i += THREADS) {
+    const Partial partial = step.partials[i];
+    loss += partial.loss;
+    slope += partial.slope;
   }
-  loss = warp_sum(loss);
-  slope = warp_sum(slope);
+  loss = block_sum<THREADS>(loss);
+  __syncthreads();
+  slope = block_sum<THREADS>(slope);
   if (threadIdx.x != 0) return;
   *step.loss += loss;
   if (!step.linear) return;
@@ -57,11 +60,8 @@ __device__ __forceinline__ void apply_partials(const Step& step, int n_partials,
   descend(step, step.n_features, LINEAR_QUAD, bias, make_float4(slope, 0, 0, 0), n_rows);
 }
 
-__device__ __forceinline__ void apply_gradients(const Step& step, int n_partials, i64 n_rows) {
-  if (grid_thread() < WARP) apply_partials(step, n_partials, n_rows);
+extern "C" __global__ void __launch_bounds__(FLAT_THREADS)
+    update(Step step, int n_partials, i64 n_rows) {
+  if (blockIdx.x == 0) apply_partials<FLAT_THREADS>(step, n_partials, n_rows);
   apply_slots(step);
-}
-
-extern "C" __global__ void update(Step step, int n_partials, i64 n_rows) {
-  apply_gradients(step, n_partials, n_rows);
 }

@@ -10,12 +10,17 @@ from ffm_gpu.arrays import Array, import_cupy
 from ffm_gpu.backends.contract import QUAD, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cuda.kernels import load_kernel, pack_rows
-from ffm_gpu.backends.cuda.variants import WARP, Tuning, ceil_div, define_scoring, define_training
+from ffm_gpu.backends.cuda.variants import (
+    FLAT_THREADS,
+    WARP,
+    Tuning,
+    ceil_div,
+    define_scoring,
+    define_training,
+)
 from ffm_gpu.backends.cuda.workspace import Workspace, count_slots
 from ffm_gpu.errors import DeviceError, OutOfMemoryError
 from ffm_gpu.rows import Rows
-
-_FLAT_THREADS = 256
 
 
 class CudaBackend:
@@ -88,7 +93,9 @@ class CudaBackend:
     def find_features(self, rows: Rows, order: Array, n_features: int) -> Array:
         found = self.xp.zeros(n_features, dtype=bool)
         arguments = (pack_rows(rows, order), len(order), found)
-        load_kernel(self.xp, "prepare.cu", "find_features")(*self._per_entry(rows, len(order)), arguments)
+        load_kernel(self.xp, "prepare.cu", "find_features")(
+            *self._per_entry(rows, len(order)), arguments
+        )
         return found
 
     def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
@@ -96,7 +103,7 @@ class CudaBackend:
         constants = define_scoring(layout, not rows.is_grid, self._tuning)
         scores = self.xp.empty(n_rows, dtype=self.dtype)
         load_kernel(self.xp, "score.cu", "score", tuple(constants.items()))(
-            (self._count_row_blocks(n_rows, constants),),
+            (min(n_rows, self._n_sms * self._tuning.score.blocks_per_sm),),
             (constants["THREADS_PER_ROW"],),
             (pack_rows(rows, order), n_rows, weights.table, np.int32(layout.n_features), scores),
         )
@@ -122,7 +129,7 @@ class CudaBackend:
             return loss
         claiming = self._per_entry(rows, batch_size)
         updating = self._flat(n_slots * layout.width // QUAD)
-        n_blocks = self._count_row_blocks(batch_size, constants)
+        n_blocks = min(batch_size, self._n_sms * self._tuning.train.blocks_per_sm)
         n_partials = np.int32(n_blocks)
         for first in range(0, n_rows, batch_size):
             n_batch_rows = min(batch_size, n_rows - first)
@@ -136,15 +143,11 @@ class CudaBackend:
         if kept is not None and kept.layout == layout and kept.n_slots >= n_slots:
             return kept
         kept = self._workspace = None  # Frees the old one first.
-        max_blocks = self._n_sms * self._tuning.row_threads_per_sm // WARP
+        max_blocks = self._n_sms * self._tuning.train.blocks_per_sm
         self._workspace = Workspace(
             self.xp, layout, n_slots, max_blocks, self._deterministic, self._tuning
         )
         return self._workspace
-
-    def _count_row_blocks(self, n_rows: int, constants: dict[str, int]) -> int:
-        n_threads = self._n_sms * self._tuning.row_threads_per_sm
-        return int(min(n_rows, n_threads // constants["THREADS_PER_ROW"]))
 
     def _per_entry(self, rows: Rows, n_rows: int) -> tuple[tuple[int], tuple[int]]:
         """The launch that suits `for_each_entry`."""
@@ -153,4 +156,4 @@ class CudaBackend:
     def _flat(self, n_threads: int) -> tuple[tuple[int], tuple[int]]:
         """Blocks and threads for a kernel that strides over `n_threads` items."""
         most = self._n_sms * self._tuning.flat_blocks_per_sm
-        return (max(1, min(most, ceil_div(n_threads, _FLAT_THREADS))),), (_FLAT_THREADS,)
+        return (max(1, min(most, ceil_div(n_threads, FLAT_THREADS))),), (FLAT_THREADS,)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ffm_gpu.backends.contract import QUAD, Layout
 
 WARP = 32
+FLAT_THREADS = 256
+"""The block size of the kernels that do not take a row per block."""
 
 
 @dataclass(frozen=True)
@@ -14,21 +16,21 @@ class RowTuning:
     kept_pieces: int  # whose loads a thread issues together, and holds in registers
     max_threads: int
     threads_per_sm: int  # bounds a thread's registers, to 65,536 over this
+    blocks_per_sm: int  # launched; several waves of them share the rows
 
 
 @dataclass(frozen=True)
 class Tuning:
     """Launch settings. They change speed alone; `python -m bench.gpu` sweeps them."""
 
-    score: RowTuning = RowTuning(2, 128, 1280)
-    train: RowTuning = RowTuning(4, 256, 896)
-    row_threads_per_sm: int = 3584  # launched by the kernels that take a row per block
-    flat_blocks_per_sm: int = 8  # launched by the kernels that are not one block per row
+    score: RowTuning = RowTuning(1, 64, 1536, 256)
+    train: RowTuning = RowTuning(4, 256, 896, 32)
+    flat_blocks_per_sm: int = 4  # launched by the kernels that are not one block per row
     hot_copies: int = 8
     hot_bytes: int = 2 << 20  # for all hot features' copies, which must stay in the L2 cache
     sample_rows: int = 2048  # of a batch, in which hot features are looked for
     max_one_block_batch: int = 4  # the largest batch that trains in a single block
-    prefetch: int = 4
+    tile: int = 4
 
 
 def define_scoring(layout: Layout, sparse: bool, tuning: Tuning) -> dict[str, int]:
@@ -47,7 +49,9 @@ def _define(
     layout: Layout, sparse: bool, deterministic: bool, tuning: Tuning, row: RowTuning
 ) -> dict[str, int]:
     vector_quads = layout.stride // QUAD
-    tile = {1: 4, 2: 2, 3: 2}.get(vector_quads, 1)  # Makes a tile's side 64 bytes or more.
+    tile = {1: tuning.tile, 2: 2, 3: 2}.get(
+        vector_quads, 1
+    )  # Makes a tile's side 64 bytes or more.
     tile_rows = ceil_div(layout.n_fields, tile)
     n_pieces = tile_rows * (tile_rows + 1) // 2 * tile * tile * vector_quads
     # A sparse piece loops over entries, which gives it loads enough in flight.
@@ -65,7 +69,7 @@ def _define(
         "THREADS_PER_SM": row.threads_per_sm,
         "HOT_COPIES": tuning.hot_copies,
         "SAMPLE_ROWS": tuning.sample_rows,
-        "PREFETCH": tuning.prefetch,
+        "FLAT_THREADS": FLAT_THREADS,
     }
 
 
