@@ -15,7 +15,8 @@ MAX_FACTORS = 1024
 MAX_FEATURES = 2**31 - 2
 
 _SGD_RATE = 0.1
-_AUTO_RATE = 0.15
+_AUTO_RATE = 0.2
+_ONE_EPOCH_RATE, _RATE_EXPONENT = 0.3, -0.75
 _AUTO_FACTOR_FLOOR = 0.01
 _STEPS_PER_EPOCH = 128
 _AUTO_BATCH_SIZES = (8, 65536)
@@ -49,9 +50,9 @@ class Settings:
 
     def start_range(self, n_factors: int) -> tuple[float, float]:
         """The interval that the factors start in."""
-        if self.optimizer == "sgd":
+        if self.optimizer == "sgd" or self.learning_rate != "auto":
             return 0.0, n_factors**-0.5
-        return -0.4 * n_factors**-0.5, 0.4 * n_factors**-0.5
+        return -0.2 * n_factors**-0.5, 0.2 * n_factors**-0.5
 
     def rule(self, n_rows: int, n_epochs: int | None = None) -> Rule:
         """The step for `n_epochs` epochs over `n_rows` rows; None where training stops early."""
@@ -62,7 +63,8 @@ class Settings:
         elif self.optimizer == "sgd":
             rate = _SGD_RATE
         else:
-            rate, factor_floor = _AUTO_RATE, _AUTO_FACTOR_FLOOR
+            rate = _AUTO_RATE if n_epochs is None else _ONE_EPOCH_RATE * n_epochs**_RATE_EXPONENT
+            factor_floor = _AUTO_FACTOR_FLOOR
         return Rule(self.loss, self.optimizer, batch_size, rate, self.l2, self.linear, factor_floor)
 
 
