@@ -12,7 +12,13 @@ from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cpu.learning import Lesson
 from ffm_gpu.backends.cpu.lookahead import Lookahead, allocate_lookahead
 from ffm_gpu.backends.cpu.pools import Pools, allocate_pools
-from ffm_gpu.backends.cpu.preparing import draw_factors, draw_order, mark_features, scale_rows
+from ffm_gpu.backends.cpu.preparing import (
+    SHUFFLE_BLOCK,
+    draw_factors,
+    draw_order,
+    mark_features,
+    scale_rows,
+)
 from ffm_gpu.backends.cpu.scoring import score_rows
 from ffm_gpu.backends.cpu.team import start_team
 from ffm_gpu.backends.cpu.training import Workspace, measure_share, train_batches
@@ -53,7 +59,11 @@ class CpuBackend(HostBackend):
 
     def shuffle(self, n_rows: int, key: int) -> Array:
         order = np.empty(n_rows, dtype=np.int64)
-        draw = partial(draw_order, order, n_rows, key, count_half_bits(n_rows))
+
+        def draw(start: int, stop: int) -> None:
+            scratch = np.empty(2 * SHUFFLE_BLOCK, dtype=np.int64)
+            draw_order(order, n_rows, key, count_half_bits(n_rows), scratch, start, stop)
+
         self._spread(draw, n_rows, _ROW_WORK)
         return order
 

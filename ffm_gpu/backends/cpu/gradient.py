@@ -76,7 +76,8 @@ def scatter_row(
     if extent.n_crowds:
         _scatter_entries(model, data, pools, extent, routes, step.l2)
     for crowd in range(extent.n_crowds):
-        _scatter_crowd(model, data, pools, crowd, routes.slots + -extent.start, slope)
+        slots = routes.slots + (pools.crowds[crowd] - extent.start)
+        _scatter_crowd(model, data, pools, crowd, slots, slope)
     _scatter_linear(model, data, extent, routes.slots, slope, step)
 
 
@@ -146,7 +147,7 @@ def _scatter_crowd(
             running = zeros(QUAD)
             while start <= entry < stop:
                 value = data.values[entry]
-                add_to(slots[entry] + column, running * (slope * value))
+                add_to(slots[entry - start] + column, running * (slope * value))
                 running += load(get_record(model, data.features[entry]) + column, QUAD) * value
                 entry += direction
 

@@ -24,10 +24,10 @@ from ffm_gpu.backends.cpu.lookahead import (
     want_next_row,
 )
 from ffm_gpu.backends.cpu.native import Floats, Longs, compiled
-from ffm_gpu.backends.cpu.pools import Pools, allocate_pools, pool_row
+from ffm_gpu.backends.cpu.pools import Extent, Pools, allocate_pools, pool_row
 from ffm_gpu.backends.cpu.scoring import score_row
 from ffm_gpu.backends.cpu.simd import prefetch
-from ffm_gpu.backends.cpu.slots import WHOLE, mask_columns
+from ffm_gpu.backends.cpu.slots import WHOLE, mask_column
 from ffm_gpu.backends.cpu.update import Step
 from ffm_gpu.backends.cpu.views import Data, Model
 
@@ -73,9 +73,7 @@ def learn_rows(
     for place in range(start, stop):
         row = lesson.order[place]
         extent = pool_row(model, data, pools, row)
-        mask, n_entries = WHOLE, extent.stop - extent.start
-        if data.offsets:
-            mask = mask_columns(pools.lines, extent.n_lines, model.tail, model.width)
+        mask, n_entries = _mask_row(model, data, pools, extent), extent.stop - extent.start
         n_due = book_row(ledger, accounts, n_entries, mask, model.width, routes.slots)
         accounts = accounts + n_entries
 
@@ -98,9 +96,20 @@ def learn_rows(
 
 
 @compiled
+def _mask_row(model: Model, data: Data, pools: Pools, extent: Extent) -> int:
+    """The parts of its slots that a row adds to."""
+    if not data.offsets:
+        return WHOLE
+    mask = mask_column(model.tail, model.width)
+    for line in range(extent.n_lines):
+        mask |= mask_column(pools.lines[line], model.width)
+    return mask
+
+
+@compiled
 def _learn_bias(model: Model, ledger: Ledger, slope: float, n_rows: int, step: Step) -> None:
     """The bias is the linear weight of a feature that every row holds, and has no L2."""
-    mask = mask_columns(ledger.masks, 0, model.tail, model.width)
+    mask = mask_column(model.tail, model.width)
     tail = reach_slot(ledger, BIAS, mask, model.width) + model.tail
     tail[0] = slope if step.is_linear else 0
     tail[1] = 0 if step.is_adagrad else n_rows

@@ -11,6 +11,8 @@ from ffm_gpu.backends.cpu.native import Flags, Floats, Longs, Single, Unsigned, 
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span
 from ffm_gpu.rows import HOLE
 
+SHUFFLE_BLOCK = 1024
+
 for _function in (mix, permute, uniform):
     register_jitable(_function)
 
@@ -33,13 +35,34 @@ def draw_factors(
 
 @kernel
 def draw_order(
-    order: Longs, n_rows: Unsigned, key: Unsigned, half_bits: Unsigned, start: int, stop: int
+    order: Longs,
+    n_rows: int,
+    key: Unsigned,
+    half_bits: Unsigned,
+    scratch: Longs,
+    start: int,
+    stop: int,
 ) -> None:
-    for place in range(start, stop):
-        row = permute(key, np.uint64(place), half_bits)
-        while row >= n_rows:
-            row = permute(key, row, half_bits)
-        order[place] = row
+    """Permute each place until it is below `n_rows`.
+
+    One walk is a chain of multiplications that ends unpredictably. So the places of a block take
+    their steps together, in a loop that vectorises, and those that have arrived drop out.
+    `scratch` holds two blocks.
+    """
+    places, rows = scratch, scratch + SHUFFLE_BLOCK
+    for block in range(start, stop, SHUFFLE_BLOCK):
+        n_walking = min(SHUFFLE_BLOCK, stop - block)
+        for index in range(n_walking):
+            places[index] = rows[index] = block + index
+        while n_walking:
+            for index in range(n_walking):
+                rows[index] = permute(key, np.uint64(rows[index]), half_bits)
+            n_outside = 0
+            for index in range(n_walking):
+                place, row = places[index], rows[index]
+                order[place], places[n_outside], rows[n_outside] = row, place, row
+                n_outside += row >= n_rows
+            n_walking = n_outside
 
 
 @kernel

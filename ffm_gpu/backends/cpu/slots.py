@@ -8,7 +8,7 @@ has a *mask* of the parts in use. Only those are cleared, merged and applied; th
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ffm_gpu.backends.contract import LINE
-from ffm_gpu.backends.cpu.native import Floats, Longs, compiled
+from ffm_gpu.backends.cpu.native import Floats, compiled
 from ffm_gpu.backends.cpu.simd import add_to, load, prefetch, store, zeros
 
 _MASK_BITS = 62  # Adding to a mask never reaches the sign of an int64.
@@ -24,13 +24,9 @@ def _get_part_size(width: int) -> int:
 
 
 @compiled
-def mask_columns(columns: Longs, n_columns: int, tail: int, width: int) -> int:
-    """The mask of the parts that hold `columns`, and of the linear weight."""
-    part_size = _get_part_size(width)
-    mask = 1 << tail // part_size
-    for index in range(n_columns):
-        mask |= 1 << columns[index] // part_size
-    return int(mask)
+def mask_column(column: int, width: int) -> int:
+    """The mask of the part that holds `column`."""
+    return 1 << (column // _get_part_size(width))
 
 
 @compiled
