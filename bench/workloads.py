@@ -30,13 +30,17 @@ class Workload:
     n_rows: int  # Training rows in a full run.
     n_factors: int = 4
 
-    def split(self, n_rows: int | None = None, xp: Any = np) -> tuple[Dataset, Dataset]:
-        """Training and validation rows in the namespace `xp`. A log gives five to one."""
+    def split(
+        self, n_rows: int | None = None, xp: Any = np, n_valid_rows: int | None = None
+    ) -> tuple[Dataset, Dataset]:
+        """Training and validation rows in the namespace `xp`. Five to one by default."""
         if self.log is None:
             train, valid, _ = (data.to("cpu" if xp is np else "cuda") for data in load_flights())
             return train, valid
         n_rows = n_rows or self.n_rows
-        return self.log.take(n_rows, xp), self.log.take(-(-n_rows // 5), xp, _VALID_START)
+        return self.log.take(n_rows, xp), self.log.take(
+            n_valid_rows or -(-n_rows // 5), xp, _VALID_START
+        )
 
     @property
     def bytes_per_row(self) -> float:

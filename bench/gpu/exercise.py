@@ -1,0 +1,36 @@
+"""Launch the kernels for a tool to watch: on `small` cases, or on one full `batch` of ctr-39."""
+
+import sys
+from dataclasses import replace
+
+from bench.gpu.tools import REHEARSAL, on_device
+from bench.workloads import WORKLOADS
+from ffm_gpu import FFM
+from ffm_gpu.arrays import import_cupy
+
+
+def run_small_cases() -> None:
+    """Both layouts and both optimisers, in one block and in many, with hot and rare features."""
+    if not REHEARSAL:
+        import_cupy().cuda.set_allocator(None)  # The pool would hide an overrun.
+    grid = WORKLOADS["rows-1000"]
+    sparse = replace(grid, log=replace(grid.log, field_sizes=(2, 9, 900), entries_per_field=14))
+    holes = replace(grid, log=replace(grid.log, presence=0.7, real_values=True))
+    for workload, deterministic in ((grid, False), (holes, True), (sparse, False)):
+        for optimizer, batch_size, n_rows in (("adagrad", 150, 200), ("sgd", 2, 6)):
+            data = workload.split(n_rows)[0]
+            settings = {"optimizer": optimizer, "batch_size": batch_size}
+            model = FFM.for_data(data, device="cuda", deterministic=deterministic, **settings)
+            model.fit(data, n_epochs=1, eval_set=data)
+
+
+def run_one_batch() -> None:
+    data = on_device(WORKLOADS["ctr-39"], 2**16)[0]
+    model = FFM.for_data(data, device="cuda")
+    model.train_step(data)
+    model.raw(data)
+
+
+if __name__ == "__main__":
+    {"small": run_small_cases, "batch": run_one_batch}[sys.argv[1]]()
+    print("exercised")

@@ -1,0 +1,22 @@
+"""The benchmark of `python -m bench` on ctr-39, cut to a few minutes."""
+
+from typing import Any
+
+from bench import report
+from bench.gpu.tools import REHEARSAL
+from bench.runner import Plan, run
+from ffm_gpu.threads import count_threads
+
+_SECONDS = 200
+
+
+def measure() -> dict[str, Any]:
+    contenders = ("cuda", "cpu", "libffm", "xlearn", "pytorch-cuda", "modern-fm-cuda")
+    plan = Plan(
+        workloads=("rows-1000" if REHEARSAL else "ctr-39",),
+        contenders=("cpu",) if REHEARSAL else contenders,
+        stages=("speed", "race"),
+        threads=(count_threads(None),),
+        budget=_SECONDS,
+    )
+    return report.summarise(run(plan))
