@@ -1,0 +1,62 @@
+"""Move arrays between Arrow and NumPy through their buffers.
+
+Arrow's own conversions import pandas wherever it is installed, which takes longer than a small fit.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from ffm_gpu.arrays import Array
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_time(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind))
+
+
+def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The cells in one piece, with dictionaries decoded and text as `large_string`."""
+    if isinstance(cells, pa.ChunkedArray):
+        pieces = [whole(chunk) for chunk in cells.chunks or [pa.nulls(0, cells.type)]]
+        return pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
+    if pa.types.is_dictionary(cells.type):
+        return whole(cells.dictionary).take(cells.indices)
+    return cells.cast(pa.large_string()) if is_text(cells.type) else cells
+
+
+def numbers_of(cells: pa.Array, dtype: type) -> Array:
+    """A view of fixed-width cells as `dtype`. It holds anything where they are null."""
+    return np.frombuffer(cells.buffers()[1] or b"", dtype, cells.offset + len(cells))[cells.offset :]
+
+
+def flags_of(cells: pa.Array) -> Array:
+    """Boolean cells, none of them null, as a new array."""
+    return numbers_of(cells.cast(pa.uint8()), np.uint8).astype(bool)
+
+
+def nulls_of(cells: pa.Array) -> Array:
+    return flags_of(cells.is_null()) if cells.null_count else np.zeros(len(cells), dtype=bool)
+
+
+def bytes_of(cells: pa.Array) -> tuple[Array, Array]:
+    """`(offsets, text)` of `large_string` or `large_binary` cells."""
+    _, offsets, text = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int64, cells.offset + len(cells) + 1)[cells.offset :]
+    return bounds, np.frombuffer(text or b"", np.uint8)
+
+
+def from_numpy(numbers: Array) -> pa.Array:
+    """Integers or floats as Arrow cells."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def select(cells: pa.Array, mask: Array) -> pa.Array:
+    return cells if mask.all() else cells.take(from_numpy(np.flatnonzero(mask)))

@@ -1,0 +1,59 @@
+"""Edges between bins. Bin `b` holds the numbers with exactly `b` edges at or below them."""
+
+import numpy as np
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.encoding.keys import compiled
+
+_LARGEST = np.finfo(np.float64).max
+
+
+def quantile_edges(numbers: Array, counts: Array, n_bins: int) -> Array:
+    """Up to `n_bins` bins of about equal count, for sorted distinct `numbers`.
+
+    A number that would fill several bins takes one, and leaves the rest to the others. An edge lies
+    midway between two numbers, so that rounding either of them does not change its bin.
+    """
+    lasts = np.arange(len(numbers) - 1)
+    if len(numbers) > n_bins:
+        largest = np.sort(counts)[::-1][:n_bins]
+        rests = counts.sum() - (largest.cumsum() - largest)
+        size = (rests / np.arange(n_bins, 0, -1)).min()
+        counts = np.minimum(counts, size)
+        bins = (counts.cumsum() - counts / 2) // size
+        lasts = np.flatnonzero(np.diff(bins))
+    halves = numbers.clip(-_LARGEST, _LARGEST) / 2
+    return np.unique(halves[lasts] + halves[lasts + 1])
+
+
+def log_edges(numbers: Array, counts: Array, min_count: int) -> Array:
+    """A bin for each floor(ln(x)^2) above 2 and each floor(x) up to it, as won Criteo's contest.
+
+    A bin with fewer than `min_count` rows joins the next.
+    """
+    numbers = numbers.clip(-_LARGEST, _LARGEST)
+    is_large = numbers > 2
+    levels = np.floor(np.where(is_large, np.log(np.maximum(numbers, 2)) ** 2, numbers))
+    lasts = np.flatnonzero((np.diff(levels) != 0) | np.diff(is_large))
+    ends = np.where(is_large, np.exp(np.sqrt(abs(levels + 1) * is_large)), levels + 1)
+    ends[numbers == 2] = np.nextafter(2, 3)
+    totals, edges, filled = counts.cumsum(), [], 0
+    for last in lasts:
+        if min(totals[last] - filled, totals[-1] - totals[last]) >= min_count:
+            edges.append(ends[last])
+            filled = totals[last]
+    return np.array(edges, dtype=np.float64)
+
+
+@compiled
+def find_bins(edges: Array, numbers: Array) -> Array:
+    """Each number's bin plus 1, and 0 for NaN. The search has no branch to mispredict."""
+    slots = np.empty(len(numbers), dtype=np.int32)
+    for row in range(len(numbers)):
+        number, low, size = numbers[row], 0, len(edges) + 1
+        while size > 1:
+            half = size // 2
+            low += half * (edges[low + half - 1] <= number)
+            size -= half
+        slots[row] = 0 if np.isnan(number) else low + 1
+    return slots

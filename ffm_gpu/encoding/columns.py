@@ -1,0 +1,171 @@
+"""One column: from its cells to the entries of its fields."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ffm_gpu.arrays import Array, first
+from ffm_gpu.encoding import arrow
+from ffm_gpu.encoding.fields import Field, Limits, Method
+from ffm_gpu.encoding.roles import (
+    NUMBER_REMEDY,
+    Role,
+    choose_role,
+    has_long_ids,
+    refuse_formatted_numbers,
+)
+from ffm_gpu.encoding.table import CellError
+from ffm_gpu.encoding.text import Kind
+from ffm_gpu.encoding.times import Times
+from ffm_gpu.encoding.values import EXACT_FLOATS, Values
+from ffm_gpu.rows import running_total
+
+LIST_SEPARATOR = "|"
+
+_LARGEST_SIZE = 1e30
+
+
+class Entries(NamedTuple):
+    """One field's entries in some rows."""
+
+    slots: Array
+    sizes: Array | None = None  # None where all are 1
+    lengths: Array | None = None  # how many each row has; None for one a row
+
+
+@dataclass(frozen=True)
+class Column:
+    """A fitted column. `fields` has the one key "", except that a time has one for each part."""
+
+    role: Role
+    fields: dict[str, Field]
+    is_list: bool = False
+    verbatim: bool = False  # See `Values.verbatim`.
+    has_words: bool = False
+    has_long_ids: bool = False
+    zone: str | None = None
+
+    @classmethod
+    def fit(cls, given: pa.Array | pa.ChunkedArray, role: Role | None, limits: Limits) -> "Column":
+        cells = arrow.whole(given)
+        if role == "time" or (role is None and arrow.is_time(cells.type)):
+            return cls._fit_times(Times.of(cells), limits)
+        is_list = role == "list" or arrow.is_list(cells.type)
+        values = _read_lists(cells)[0] if is_list else Values.of(cells)
+        if role is None and is_list:
+            role = "list"
+        elif role is None and pa.types.is_dictionary(given.type):
+            role = "category"
+        elif role is None:
+            role = choose_role(cells, values)
+            if role == "time":
+                return cls._fit_times(Times.of(cells), limits)
+        elif role in ("bins", "log", "value"):
+            if is_list:
+                raise CellError(f"it holds lists, which the role {role!r} does not take")
+            _check_numbers(cells, values, role)
+
+        method = cast(Method, "category" if role == "list" else role)
+        column = cls(
+            role,
+            {},
+            is_list,
+            verbatim=method in ("category", "hash") and values.spelling_matters(),
+            has_words=bool(values.are(Kind.WORD).any()),
+            has_long_ids=method in ("category", "hash", "integer") and has_long_ids(values),
+        )
+        field = Field.fit(method, values.verbatim() if column.verbatim else values, limits)
+        return replace(column, fields={"": field})
+
+    @classmethod
+    def _fit_times(cls, times: Times, limits: Limits) -> "Column":
+        fields = {
+            part: Field.fit("integer" if part == "day" else "category", times.part(part), limits)
+            for part in times.varied_parts()
+        }
+        return cls("time", fields, zone=times.zone)
+
+    def encode(
+        self, given: pa.Array | pa.ChunkedArray, training: tuple[int, int] | None = None
+    ) -> list[Entries]:
+        """The entries of each field. `training` holds the last arguments of `Field.disguise`."""
+        cells, lengths = arrow.whole(given), None
+        if self.role == "time":
+            times = self._read_times(cells)
+            parts = [times.part(part) for part in self.fields]
+        else:
+            values, lengths = _read_lists(cells) if self.is_list else (Values.of(cells), None)
+            self._check(cells, values)
+            parts = [values.verbatim() if self.verbatim else values]
+
+        entries = []
+        for field, values in zip(self.fields.values(), parts, strict=True):
+            slots = field.find_slots(values)
+            if training:
+                field.disguise(values, slots, *training)
+            sizes = field.find_sizes(values, slots)
+            if sizes is not None:
+                sizes = sizes.clip(-_LARGEST_SIZE, _LARGEST_SIZE)
+            elif lengths is not None:  # A list adds as much to a row's length as one value does.
+                sizes = np.repeat(lengths**-0.5, lengths)
+            entries.append(Entries(slots, sizes, lengths))
+        return entries
+
+    def _read_times(self, cells: pa.Array) -> Times:
+        times = Times.of(cells, self.zone)
+        if times.missing.all():
+            return times
+        row = first(~times.missing)
+        if not times.has_date and set(self.fields) != {"hour"}:
+            raise CellError.at(cells, row, "add the date, as in training")
+        if self.zone and not times.zone:
+            raise CellError.at(cells, row, f"add a time zone, as training was in {self.zone}")
+        if times.zone and not self.zone:
+            raise CellError.at(cells, row, "pass local times with no time zone, as in training")
+        return times
+
+    def _check(self, cells: pa.Array, values: Values) -> None:
+        """Refuse the cells that would pass as unseen only because of how they are written."""
+        if self.has_long_ids:
+            inexact = values.are(Kind.FLOAT) & (abs(values.numbers) >= EXACT_FLOATS)
+            if inexact.any():
+                raise CellError(
+                    "floats have lost the last digits of these ids; read them as integers or text",
+                    None if self.is_list else first(inexact),
+                )
+        if self.is_list or self.role in ("category", "hash"):
+            return
+        if self.role == "integer" or self.has_words:
+            if not self.has_words:
+                refuse_formatted_numbers(cells, values.are(Kind.WORD))
+        else:
+            _check_numbers(cells, values, self.role)
+
+
+def _check_numbers(cells: pa.Array, values: Values, role: Role) -> None:
+    if (words := values.are(Kind.WORD)).any():
+        raise CellError.at(cells, first(words), f"{NUMBER_REMEDY}, or leave the cell empty")
+    if role == "value" and (infinite := np.isinf(values.numbers)).any():
+        raise CellError.at(cells, first(infinite), "use a finite number, or the role 'bins'")
+
+
+def _read_lists(cells: pa.Array) -> tuple[Values, Array]:
+    """All items, and how many each row has. An empty or missing list has one missing item."""
+    if arrow.is_text(cells.type):
+        cells = pc.split_pattern(cells, LIST_SEPARATOR)
+    if not arrow.is_list(cells.type):
+        return Values.of(cells), np.ones(len(cells), dtype=np.int64)
+    counts = arrow.numbers_of(pc.list_value_length(cells).cast(pa.int64()), np.int64)
+    counts = np.where(arrow.nulls_of(cells), 0, counts)
+    items = arrow.whole(cells.flatten())
+    lengths = np.maximum(counts, 1)
+    if not counts.all():
+        sources = np.full(lengths.sum(), len(items))
+        is_item = np.ones(len(sources), dtype=bool)
+        is_item[running_total(lengths)[:-1][counts == 0]] = False
+        sources[is_item] = np.arange(len(items))
+        items = pa.concat_arrays([items, pa.nulls(1, items.type)]).take(arrow.from_numpy(sources))
+    return Values.of(items), lengths

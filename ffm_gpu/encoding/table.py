@@ -1,0 +1,158 @@
+"""Any library's table as named Arrow columns."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ffm_gpu.arrays import as_array, move
+from ffm_gpu.errors import DataError
+
+
+class CellError(Exception):
+    """A fault in a column, at `row` if one row is to blame. `Table.blame` adds the place."""
+
+    def __init__(self, complaint: str, row: int | None = None) -> None:
+        super().__init__(complaint)
+        self.row = row
+
+    @classmethod
+    def at(cls, cells: pa.Array, row: int, remedy: str) -> "CellError":
+        return cls(f"got {cells[row].as_py()!r:.60}; {remedy}", row)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of one length. An array's columns are not `named`, and go by "0", "1", ..."""
+
+    columns: dict[str, Any]  # Arrow arrays, or what `as_cells` converts once a column is needed
+    n_rows: int
+    source: str
+    named: bool = True
+
+    @classmethod
+    def of(cls, data: Any, source: str = "X") -> "Table":
+        """Take a data frame, an Arrow table, a dict of columns, a list of dicts or a 2-D array."""
+        if isinstance(data, Table):
+            return data
+        if isinstance(data, list) and data and isinstance(data[0], Mapping):
+            names = {name: None for record in data for name in record}
+            data = {name: [record.get(name) for record in data] for name in names}
+        if isinstance(data, Mapping) or (hasattr(data, "columns") and hasattr(data, "items")):
+            # Arrow would convert a pandas frame whole, and fail on any column of mixed objects.
+            return cls._of_columns(list(data.items()), source)
+        if hasattr(data, "__arrow_c_stream__") and len(getattr(data, "shape", "..")) == 2:
+            table = pa.table(data)
+            return cls._of_columns(list(zip(table.column_names, table.columns, strict=True)), source)
+        return cls._of_array(data, source)
+
+    @classmethod
+    def _of_columns(cls, pairs: list[tuple[Any, Any]], source: str) -> "Table":
+        columns = {str(name).strip(): column for name, column in pairs}
+        if len(columns) < len(pairs):
+            ((name, count),) = Counter(str(name).strip() for name, _ in pairs).most_common(1)
+            raise DataError(f"{source} has {count} columns named {name!r}; rename or drop some.")
+        lengths = set()
+        for name, column in columns.items():
+            if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
+                raise DataError(
+                    f"{source} column {name!r} is a single value; put one record in a list."
+                )
+            lengths.add(len(column))
+        if len(lengths) > 1:
+            raise DataError(
+                f"{source} has columns of {min(lengths)} and of {max(lengths)} rows; "
+                "give them one length."
+            )
+        return cls(columns, max(lengths, default=0), source)
+
+    @classmethod
+    def _of_array(cls, data: Any, source: str) -> "Table":
+        # Left to itself, NumPy would round the integers of rows that also hold floats.
+        array = np.array(data, dtype=object) if isinstance(data, list) else as_array(data)
+        if array.ndim == 0:
+            raise DataError(
+                f"{source} is a {type(data).__name__}; pass a data frame or an array in memory."
+            )
+        if array.ndim != 2:
+            raise DataError(
+                f"{source} has the shape {array.shape}. Reshape your data to (n_rows, n_columns)."
+            )
+        if array.shape[1] == 0:
+            raise DataError(
+                f"{source} has 0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
+            )
+        if np.ma.isMaskedArray(data):
+            array = np.where(np.ma.getmaskarray(data), None, array)
+        columns = {str(place): column for place, column in enumerate(move(array, np).T)}
+        return cls(columns, len(array), source, named=False)
+
+    def cells(self, name: str) -> pa.Array | pa.ChunkedArray:
+        self.require([name])
+        with self.blame(name):
+            return as_cells(self.columns[name])
+
+    def without(self, *names: str | None) -> "Table":
+        return replace(self, columns={n: c for n, c in self.columns.items() if n not in names})
+
+    def require(self, names: Sequence[str]) -> None:
+        if absent := [name for name in names if name not in self.columns]:
+            others = {name.lower(): name for name in self.columns if name not in names}
+            if similar := get_close_matches(absent[0].lower(), others, n=1):
+                remedy = f"is it {others[similar[0]]!r}?"
+            else:
+                remedy = f"its columns are {_list(list(self.columns))}."
+            raise DataError(f"{self.source} has no column {_list(absent)}; {remedy}")
+
+    def by_position(self, names: Sequence[str], were_named: bool, owner: str) -> "Table":
+        """This table under the training columns' `names`, where one side or both have none."""
+        if len(self.columns) != len(names):
+            raise DataError(
+                f"{self.source} has {len(self.columns)} features, but {owner} is expecting "
+                f"{len(names)} features as input; without names, columns match by position."
+            )
+        if were_named or self.named:
+            lacking = self.source if were_named else "the training data"
+            message = f"Columns are matched by position, as there are no names in {lacking}."
+            warnings.warn(message, stacklevel=2)
+        return replace(self, columns=dict(zip(names, self.columns.values(), strict=True)))
+
+    @contextmanager
+    def blame(self, name: str, first_row: int = 0) -> Iterator[None]:
+        """Turn a `CellError` about the rows from `first_row` on into a `DataError`."""
+        try:
+            yield
+        except CellError as error:
+            row = "" if error.row is None else f" row {first_row + error.row},"
+            raise DataError(f"{self.source}{row} column {name!r}: {error}.") from None
+
+
+def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
+    """One column in Arrow. Objects of mixed types become text, which matches by value as well."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if getattr(getattr(column, "dtype", None), "kind", None) == "c":
+        raise CellError("Complex data not supported; split it into two columns")
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        objects = np.fromiter(column, dtype=object)
+        if any(issubclass(kind, _NESTED) for kind in set(map(type, objects))):
+            raise CellError(
+                "lists are mixed with other values; give every row a list of one type, or None"
+            ) from None
+        return pa.array(map(str, objects), pa.large_string())
+
+
+_NESTED = (list, tuple, set, np.ndarray)
+
+
+def _list(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:most]) + more
