@@ -1,18 +1,23 @@
 """NumPy and CuPy arrays behind one set of calls, so that code runs where its data lies."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ffm_gpu.errors import DeviceError
+from ffm_gpu.threads import count_threads, run_spans
 
 Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
 
+T = TypeVar("T")
+
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_UPLOAD_BYTES, _UPLOAD_THREADS = 2**22, 8
+_BLOCK_SIZE, _BLOCKS_PER_THREAD = 2**18, 2
 
 
 def import_cupy() -> Any:
@@ -61,7 +66,59 @@ def move(array: Array, xp: Any, dtype: Any = None) -> Array:
     """Give `array` as a C-contiguous array of the namespace `xp`, copying only if it must."""
     if xp is np and on_gpu(array):
         array = array.get()
+    if xp is not np and isinstance(array, np.ndarray) and array.nbytes > 2 * _UPLOAD_BYTES:
+        return _upload(np.ascontiguousarray(array), xp, dtype)
     return xp.asarray(array, dtype=dtype, order="C")
+
+
+def _upload(array: Array, cupy: Any, dtype: Any) -> Array:
+    """Copy through a few small pinned buffers, each filled by its own thread.
+
+    `cupy.asarray` fills one as large as the array, on one thread, and never frees it.
+    """
+    resident = cupy.empty(array.shape, dtype=np.dtype(dtype or array.dtype).newbyteorder("="))
+    source, target = array.ravel(), resident.ravel()
+    part_size = _UPLOAD_BYTES // resident.itemsize
+    cupy.cuda.get_current_stream().synchronize()  # Earlier work may still use this memory.
+
+    def send(start: int, stop: int) -> None:
+        with resident.device:
+            pinned = cupy.cuda.alloc_pinned_memory(_UPLOAD_BYTES)
+            buffer = np.frombuffer(pinned, resident.dtype, part_size)
+            stream = cupy.cuda.Stream(non_blocking=True)
+            for begin in range(start, stop, part_size):
+                size = min(part_size, stop - begin)
+                buffer[:size] = source[begin : begin + size]
+                target[begin : begin + size].set(buffer[:size], stream)
+                stream.synchronize()
+
+    n_parts = -(-source.size // part_size)
+    run_spans(send, source.size, min(_UPLOAD_THREADS, count_threads(None), n_parts))
+    return resident
+
+
+def map_blocks(function: Callable[[slice], T], array: Array, n_threads: int) -> list[T]:
+    """Call `function` on slices that cover the flat `array`, in order.
+
+    On the host they fit the cache, and threads share them. A GPU takes the array whole.
+    """
+    if on_gpu(array) or array.size <= _BLOCK_SIZE:
+        return [function(slice(None))]
+    blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, array.size, _BLOCK_SIZE)]
+    n_threads = max(1, min(n_threads, len(blocks) // _BLOCKS_PER_THREAD))
+    spans = run_spans(
+        lambda start, stop: [*map(function, blocks[start:stop])], len(blocks), n_threads
+    )
+    return [result for span in spans for result in span]
+
+
+def largest(ids: Array, n_threads: int = 1) -> int:
+    """The largest of the contiguous integers `ids`, or -1 if there are none."""
+    if ids.size == 0:
+        return -1
+    with beside(ids):
+        flat = ids.ravel()
+        return max(map_blocks(lambda block: int(flat[block].max()), flat, n_threads))
 
 
 def first(mask: Array) -> int:

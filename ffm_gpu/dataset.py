@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ffm_gpu.arrays import Array, as_array, beside, first, move, namespace
+from ffm_gpu.arrays import Array, as_array, beside, first, largest, move, namespace
 from ffm_gpu.backends import open_backend
 from ffm_gpu.errors import DataError
 from ffm_gpu.rows import Rows, arrange, running_total
+from ffm_gpu.threads import count_threads
 
 Entry = tuple[int, int, float]
 
@@ -141,12 +142,12 @@ class Dataset:
         """The largest field plus one."""
         if self.rows.is_grid:
             return int(self.rows.features.shape[1])
-        return _end(self.rows.fields)
+        return largest(self.rows.fields) + 1
 
     @property
     def n_features(self) -> int:
         """The largest feature plus one."""
-        return _end(self.rows.features)
+        return largest(self.rows.features) + 1
 
     def to(self, device: str) -> "Dataset":
         """These rows on `device`, named as for `FFM`, so that later calls need not copy them."""
@@ -165,11 +166,6 @@ class Dataset:
         offsets, *columns = (array.tolist() for array in self.rows.moved(np).entries())
         entries = list(zip(*columns, strict=True))
         return [entries[start:end] for start, end in pairwise(offsets)]
-
-
-def _end(ids: Array) -> int:
-    with beside(ids):
-        return int(ids.max()) + 1 if ids.size else 0
 
 
 def _numbers(source: Any, name: str) -> Array:
@@ -205,21 +201,22 @@ def _ids(ids: Array, name: str, place: Rows, end: int) -> Array:
     xp = namespace(ids)
     if ids.size == 0:
         return move(ids, xp, xp.int32)
+    ids = move(ids, xp)
     if ids.dtype.kind == "f":
         # Beyond its mantissa, a float may stand for a neighbouring id.
         end = min(end, 2 ** (np.finfo(ids.dtype).nmant + 1))
-        largest = float(ids.max()) if (xp.floor(xp.abs(ids)) == ids).all() else end
+        top = float(ids.max()) if (xp.floor(xp.abs(ids)) == ids).all() else end
     else:
         # Read as unsigned, a negative id is a huge one, so one pass finds both faults.
         end = min(end, 2 ** (8 * ids.itemsize - (ids.dtype.kind == "i")))
-        largest = int(ids.view(ids.dtype.str.replace("i", "u")).max())
-    if largest >= end:
+        top = largest(ids.view(ids.dtype.str.replace("i", "u")), count_threads(None))
+    if top >= end:
         entry = first((ids < 0) | (ids >= float(end)) | (xp.floor(ids) != ids))
         raise DataError(
             f"row {place.row_of(entry)}: got the {name} {ids.ravel()[entry]}; "
             f"use an integer from 0 to {end - 1}."
         )
-    return move(ids, xp, xp.int32 if largest < _INT32_END else xp.int64)
+    return move(ids, xp, xp.int32 if top < _INT32_END else xp.int64)
 
 
 def _values(given: Array, place: Rows) -> Array:

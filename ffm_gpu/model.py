@@ -19,6 +19,7 @@ from ffm_gpu.inputs import prepare_rows
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
+from ffm_gpu.threads import count_threads
 from ffm_gpu.training import Epoch
 from ffm_gpu.vocabulary import Vocabulary
 
@@ -111,7 +112,7 @@ class FFM:
 
         It ignores entries with any other id. `settings` are the other parameters of `FFM`.
         """
-        vocabulary = Vocabulary.of(_check_dataset(data).rows)
+        vocabulary = Vocabulary.of(_check_dataset(data).rows, count_threads(settings.get("n_jobs")))
         if len(vocabulary.features) == 0:
             missing = "entries" if data.n_rows else "rows"
             raise DataError(f"{data.source} has no {missing}; training needs at least one.")

@@ -4,7 +4,10 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from numbers import Integral
 from typing import TypeVar
+
+from ffm_gpu.errors import SettingError
 
 T = TypeVar("T")
 
@@ -17,6 +20,8 @@ def count_threads(n_jobs: int | None) -> int:
     n_cores = n_cores or 1
     if n_jobs is None:
         return n_cores
+    if not isinstance(n_jobs, Integral) or n_jobs == 0:
+        raise SettingError(f"n_jobs is {n_jobs!r}; use a number of threads, or -1 for all cores.")
     return n_jobs if n_jobs > 0 else max(1, n_cores + 1 + n_jobs)
 
 

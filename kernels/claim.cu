@@ -3,10 +3,6 @@
 #include "rows.cuh"
 #include "step.cuh"
 
-// A feature is hot once HOT_USES of its uses are counted. Only the batch's first SAMPLE_ROWS
-// rows count that far, or the counting would queue on the very addresses that it looks for.
-constexpr int HOT_USES = 64;
-
 // A block takes its slots from the shared counter all at once, for up to this many features.
 constexpr int MAX_WAITING = 1024;
 
@@ -25,8 +21,9 @@ __device__ __forceinline__ void claim_slots(const Rows& rows, const Step& step, 
   for_each_entry(rows, first, n_rows, [&](i64 i, i64 entry, int feature) {
     Claim& claim = step.claims[feature];
     if (!step.squares && !(step.repeats && step.repeats[entry])) atomicAdd(&claim.n_rows, 1);
-    // A count from the cache may be too low, which costs one atomic and does no harm.
-    if (claim.n_uses >= (i < SAMPLE_ROWS ? HOT_USES : 2)) return;
+    // Only the first rows count as far as hot_uses, or the counting would queue on the very
+    // addresses that it looks for. A cached count may be too low, which only costs an atomic.
+    if (claim.n_uses >= (i < SAMPLE_ROWS ? step.hot_uses : 2)) return;
     const int n_uses = atomicAdd(&claim.n_uses, 1) + 1;
     if (n_uses == 2) {
       const int place = atomicAdd(&n_waiting, 1);
@@ -35,7 +32,7 @@ __device__ __forceinline__ void claim_slots(const Rows& rows, const Step& step, 
       } else {
         give_slot(step, feature, atomicAdd(&step.counters->n_slots, 1));
       }
-    } else if (n_uses == HOT_USES) {
+    } else if (n_uses == step.hot_uses) {
       const int hot = atomicAdd(&step.counters->n_hot, 1);
       if (hot < step.max_hot) claim.copies = step.first_copy + hot * HOT_COPIES;
     }

@@ -16,7 +16,7 @@ struct Piece {
 
 // A piece reads quad b of record a and quad a of record b, so no order of single pairs suits
 // both reads. Neighbouring threads therefore take a square tile of TILE x TILE pairs, whose
-// rows and columns are each 64 contiguous bytes or more. That coalesces both reads, and the
+// rows and columns are each whole 32-byte sectors. That coalesces both reads, and the
 // atomics that mirror them, with no transpose through shared memory.
 __device__ constexpr int count_tile_rows(int n_fields) { return (n_fields + TILE - 1) / TILE; }
 

@@ -6,17 +6,15 @@
 #include "grid_row.cuh"
 #endif
 
-// The blocks that a multiprocessor should have registers for, within what its chip can hold.
-#if __CUDA_ARCH__ == 750
-constexpr int MAX_SM_THREADS = 1024;
+// How many blocks a multiprocessor should have registers for. THREADS_PER_SM is tuned on Hopper;
+// other chips need more registers for their scalar atomics, and some hold fewer threads.
+#if __CUDA_ARCH__ == 900
+constexpr int SM_THREADS = THREADS_PER_SM, SM_BLOCKS = 32;
 #else
-constexpr int MAX_SM_THREADS = 1536;
+constexpr int SM_THREADS = THREADS_PER_SM * 2 / 3, SM_BLOCKS = 16;
 #endif
-constexpr int MAX_SM_BLOCKS = __CUDA_ARCH__ == 900 ? 32 : 16;
-constexpr int SM_THREADS = THREADS_PER_SM < MAX_SM_THREADS ? THREADS_PER_SM : MAX_SM_THREADS;
-constexpr int BLOCKS_PER_SM = SM_THREADS / THREADS_PER_ROW < MAX_SM_BLOCKS
-                                  ? SM_THREADS / THREADS_PER_ROW
-                                  : MAX_SM_BLOCKS;
+constexpr int BLOCKS_PER_SM =
+    SM_THREADS < SM_BLOCKS * THREADS_PER_ROW ? SM_THREADS / THREADS_PER_ROW : SM_BLOCKS;
 
 // A thread issues the loads of its first KEPT_PIECES pieces together, and keeps their operands in
 // registers from the score to the gradient. Any further pieces it gathers a second time.

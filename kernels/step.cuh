@@ -51,6 +51,7 @@ struct Step {
   int n_features;
   int first_copy;  // the slot at which hot features' copies begin
   int max_hot;
+  int hot_uses;  // in the batch's first SAMPLE_ROWS rows, that make a feature hot
   float learning_rate;
   float l2;
   float factor_floor;

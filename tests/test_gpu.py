@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ffm_gpu import FFM, Dataset, DeviceError, OutOfMemoryError, backends
-from ffm_gpu.arrays import import_cupy
+from ffm_gpu.arrays import import_cupy, move
 from ffm_gpu.backends.contract import Layout
 from ffm_gpu.flights import load_flights
 from ffm_gpu.metrics import log_loss
@@ -49,6 +49,12 @@ def test_entries_are_arranged_on_the_device(gpu, rows):
     data = Dataset.from_entries(*map(import_cupy().asarray, columns))
     assert isinstance(data.rows.features, import_cupy().ndarray)
     assert data.to_rows() == Dataset.from_rows(rows).to_rows()
+
+
+def test_large_arrays_arrive_whole(gpu):
+    host = np.arange(3_000_003, dtype=">i8").reshape(-1, 3)[:, ::2]
+    assert_array_equal(move(host, import_cupy(), np.int32).get(), host)
+    assert_array_equal(move(host, import_cupy()).get(), host)
 
 
 def test_cupy_csr_input(real_gpu):

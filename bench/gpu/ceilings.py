@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.gpu.tools import REHEARSAL, median_seconds
-from ffm_gpu.arrays import import_cupy
+from ffm_gpu.arrays import import_cupy, move
 
 _N_FLOATS, _N_BLOCKS = (2**21, 1) if REHEARSAL else (2**29, 4096)
 _N_THREADS, _N_TURNS = 256, 64
@@ -17,9 +17,10 @@ def measure() -> dict[str, float]:
     cupy = import_cupy()
     host = np.random.default_rng(0).random(_N_FLOATS // 8, dtype=np.float32)
     array = cupy.concatenate([cupy.asarray(host)] * 8)
+    copy = partial(cupy.copyto, array.copy(), array)
     rates = {
-        "copy_read_plus_write": 2 * array.nbytes / median_seconds(array.copy),
-        "upload_from_numpy": host.nbytes / median_seconds(partial(cupy.asarray, host)),
+        "copy_read_plus_write": 2 * array.nbytes / median_seconds(copy),
+        "upload_from_numpy": host.nbytes / median_seconds(partial(move, host, cupy)),
     }
     source = Path(__file__).with_suffix(".cu").read_text()
     add = cupy.RawModule(code=source).get_function("add_at_random")

@@ -3,7 +3,6 @@
 import re
 import warnings
 from functools import cache
-from numbers import Integral
 from pathlib import Path
 from shutil import which
 
@@ -15,8 +14,7 @@ from ffm_gpu.threads import count_threads
 
 def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = False) -> Backend:
     """Open "auto", "cuda", "cuda:N", "cpu" or "reference". Only "auto" falls back."""
-    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
-        raise SettingError(f"n_jobs is {n_jobs!r}; use a number of threads, or -1 for all cores.")
+    n_threads = count_threads(n_jobs)
     # Numba and CuPy are slow to import, so each waits until its device is asked for.
     if device == "auto":
         device = _choose_device()
@@ -25,7 +23,7 @@ def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = F
     if device == "cpu":
         from ffm_gpu.backends.cpu import CpuBackend
 
-        return CpuBackend(count_threads(n_jobs))
+        return CpuBackend(n_threads)
     if match := re.fullmatch(r"cuda(?::(\d+))?", str(device)):
         from ffm_gpu.backends.cuda import CudaBackend
 

@@ -103,6 +103,7 @@ class Backend(Protocol):
     device: str
     xp: Any
     dtype: Any
+    n_threads: int  # for work on `xp` arrays
 
     def activate(self) -> AbstractContextManager[object]:
         """The context that every other call, and all work on `xp` arrays, runs in."""
@@ -145,6 +146,7 @@ class HostBackend:
     """What the backends that compute in host memory share."""
 
     xp: Any = np
+    n_threads = 1
     dtype: Any
 
     def activate(self) -> AbstractContextManager[object]:

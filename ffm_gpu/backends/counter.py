@@ -48,6 +48,7 @@ class Purpose(IntEnum):
     START = 0
     ORDER = 1
     HOLD_OUT = 2
+    HASH = 3
 
 
 def derive_key(seed: int, purpose: Purpose, index: int = 0) -> int:

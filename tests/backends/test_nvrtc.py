@@ -80,10 +80,7 @@ def test_the_extreme_shapes_compile(shape, sparse):
 def test_no_register_spills(architecture, shape, sparse):
     for file in ("score.cu", "train.cu"):
         for kernel, report in compile_file(file, architecture, shape, sparse, False)[1].items():
-            assert (
-                report.split(".")[-1].split()
-                == "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads".split()
-            ), kernel
+            assert re.findall(r"(\d+) bytes", report) == ["0", "0", "0"], f"{kernel}: {report}"
 
 
 def test_hopper_gets_16_byte_loads_and_vector_atomics(tmp_path):
@@ -91,5 +88,5 @@ def test_hopper_gets_16_byte_loads_and_vector_atomics(tmp_path):
     assert "LDG.E.128" in kernels["gradient"]
     assert re.search(r"RED\S*ADD\.F32x4", kernels["gradient"])
     assert not re.search(r"(RED|ATOM)\S*ADD\.F32\.", kernels["gradient"])
-    assert not re.search(r"(LDG|STG)\.E\.64.*\n.*FFMA", kernels["update"])
+    assert "STG.E.128" in kernels["update"]
     assert not any(re.search(r"\b(LDL|STL)\b", body) for body in kernels.values())

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 METHODS = ("all", "any", "argmax", "astype", "copy", "max", "mean", "min", "ravel", "reshape")
-METHODS += ("sum", "view")
+METHODS += ("sum", "take", "view")
 ATTRIBUTES = ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size")
 
 events = Counter()
@@ -58,6 +58,11 @@ class ndarray:
 
         return Device(0)
 
+    def set(self, arr, stream=None):
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        events["upload"] += 1
+        self.host[...] = arr
+
     def get(self):
         events["sync"] += 1
         return self.host.copy()
@@ -101,7 +106,7 @@ for _name in ATTRIBUTES:
     setattr(ndarray, _name, property(operator.attrgetter(f"host.{_name}")))
 for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", lift(getattr(operator, _name)))
-for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "lshift"):
+for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "lshift", "rshift"):
     _function = getattr(operator, f"__{_name}__")
     setattr(ndarray, f"__{_name}__", lift(_function))
     setattr(ndarray, f"__r{_name}__", lift(_reflect(_function)))

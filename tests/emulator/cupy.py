@@ -12,7 +12,7 @@ from tests.emulator.compiler import compile_kernels
 
 FUNCTIONS = ("abs", "arange", "argsort", "concatenate", "cumsum", "exp", "flatnonzero", "floor")
 FUNCTIONS += ("full", "isfinite", "logaddexp", "minimum", "nonzero", "ones", "repeat")
-FUNCTIONS += ("searchsorted", "subtract", "unique", "where")
+FUNCTIONS += ("sort", "subtract", "unique", "where")
 globals().update({name: lift(getattr(np, name)) for name in FUNCTIONS})
 
 N_DEVICES = 2
@@ -45,6 +45,14 @@ class Device:
 
     def __exit__(self, *error):
         Device.current = self._outer
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        """Launches end before they return, so every stream is the same."""
+
+    def synchronize(self):
+        events["sync"] += 1
 
 
 class Event:
@@ -87,6 +95,10 @@ def asarray(a, dtype=None, order=None):
     return ndarray(np.array(a, dtype, order=order))
 
 
+def copyto(dst, src):
+    dst[...] = src
+
+
 def from_dlpack(array):
     return array.__dlpack__()
 
@@ -98,8 +110,10 @@ def get_default_memory_pool():
 cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
+    Stream=Stream,
+    alloc_pinned_memory=bytearray,
     get_elapsed_time=lambda start, end: 1e3 * (end.seconds - start.seconds),
     compiler=SimpleNamespace(CompileException=CompileException),
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
-    get_current_stream=lambda: SimpleNamespace(synchronize=lambda: events.update(["sync"])),
+    get_current_stream=Stream,
 )

@@ -25,6 +25,7 @@ from ffm_gpu.rows import Rows
 
 class CudaBackend:
     dtype: Any = np.float32
+    n_threads = 1
 
     def __init__(
         self, index: int | None = None, deterministic: bool = False, tuning: Tuning | None = None

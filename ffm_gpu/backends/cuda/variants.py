@@ -27,10 +27,9 @@ class Tuning:
     train: RowTuning = RowTuning(4, 256, 896, 32)
     flat_blocks_per_sm: int = 4  # launched by the kernels that are not one block per row
     hot_copies: int = 8
-    hot_bytes: int = 2 << 20  # for all hot features' copies, which must stay in the L2 cache
+    hot_bytes: int = 4 << 20  # for all hot features' copies, which must stay in the L2 cache
     sample_rows: int = 2048  # of a batch, in which hot features are looked for
     max_one_block_batch: int = 4  # the largest batch that trains in a single block
-    tile: int = 4
 
 
 def define_scoring(layout: Layout, sparse: bool, tuning: Tuning) -> dict[str, int]:
@@ -49,9 +48,8 @@ def _define(
     layout: Layout, sparse: bool, deterministic: bool, tuning: Tuning, row: RowTuning
 ) -> dict[str, int]:
     vector_quads = layout.stride // QUAD
-    tile = {1: tuning.tile, 2: 2, 3: 2}.get(
-        vector_quads, 1
-    )  # Makes a tile's side 64 bytes or more.
+    # A tile's side should be 64 bytes, but with few fields large tiles would be mostly empty.
+    tile = 4 if vector_quads == 1 and layout.n_fields > 12 else 2 if vector_quads < 4 else 1
     tile_rows = ceil_div(layout.n_fields, tile)
     n_pieces = tile_rows * (tile_rows + 1) // 2 * tile * tile * vector_quads
     # A sparse piece loops over entries, which gives it loads enough in flight.

@@ -10,6 +10,8 @@ from ffm_gpu.backends.cuda.kernels import pack
 from ffm_gpu.backends.cuda.variants import Tuning
 from ffm_gpu.rows import Rows
 
+_FEWEST_HOT_USES = 32
+
 
 def count_slots(layout: Layout, rows: Rows, n_batch_rows: int) -> int:
     """The most features that one batch can use twice."""
@@ -23,10 +25,10 @@ class Workspace:
     def __init__(
         self, xp: Any, layout: Layout, n_slots: int, n_blocks: int, exact: bool, tuning: Tuning
     ) -> None:
-        self.layout, self.n_slots = layout, n_slots
+        self.layout, self.n_slots, self._sample_rows = layout, n_slots, tuning.sample_rows
         sum_type = np.dtype(np.float64 if exact else np.float32)
         hot_feature_bytes = tuning.hot_copies * layout.width * sum_type.itemsize
-        self._max_hot = min(n_slots, tuning.hot_bytes // hot_feature_bytes)
+        self._max_hot = tuning.hot_bytes // hot_feature_bytes
         n_copies = self._max_hot * tuning.hot_copies
         self._slots = xp.zeros((n_slots + n_copies, layout.width), dtype=sum_type)
         self._owners = xp.empty(n_slots, dtype=np.int32)
@@ -38,6 +40,10 @@ class Workspace:
         self, weights: Weights, rows: Rows, targets: Targets, rule: Rule, loss: Array
     ) -> Array:
         """The `Step` of `step.cuh`."""
+        # Copies go to whichever features get there first. Ids are skewed, so with this many uses
+        # there are enough for all that do, and the hottest cannot miss out.
+        n_sampled = min(rule.batch_size, self._sample_rows) * rows.features.size // len(rows)
+        hot_uses = max(_FEWEST_HOT_USES, n_sampled // (3 * self._max_hot + 1))
         return pack(
             labels=targets.labels,
             sample_weights=targets.weights,
@@ -53,6 +59,7 @@ class Workspace:
             n_features=np.int32(self.layout.n_features),
             first_copy=np.int32(self.n_slots),
             max_hot=np.int32(self._max_hot),
+            hot_uses=np.int32(hot_uses),
             learning_rate=np.float32(rule.learning_rate),
             l2=np.float32(rule.l2),
             factor_floor=np.float32(rule.factor_floor),

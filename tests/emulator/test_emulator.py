@@ -1,0 +1,113 @@
+"""The emulator finds the faults it claims to, and its CuPy is a part of the real one."""
+
+import inspect
+import os
+import subprocess
+import sys
+from operator import attrgetter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ffm_gpu.backends.cuda.kernels import pack
+from tests.emulator import arrays, cupy
+
+KERNELS = """
+struct Pair { float* data; int count; };
+extern "C" __global__ void takes(Pair pair, float* data, int count) {}
+extern "C" __global__ void reverse(float* data, int wait) {
+  __shared__ float stage[64];
+  stage[threadIdx.x] = data[threadIdx.x];
+  if (wait) __syncthreads();
+  data[threadIdx.x] = stage[63 - threadIdx.x];
+}
+extern "C" __global__ void diverge(float* data) {
+  if (threadIdx.x % 2) data[0] = __shfl_xor_sync(~0u, 1.0f, 1);
+}
+"""
+
+
+def launch(name, *arguments):
+    cupy.RawModule(code=KERNELS).get_function(name)((1,), (64,), arguments)
+
+
+def run_python(*arguments, sanitize=False, architecture=900):
+    environment = os.environ | {"EMULATOR_ARCH": str(architecture)}
+    if sanitize:
+        runtimes = (f"-print-file-name={name}.so" for name in ("libasan", "libstdc++"))
+        paths = [subprocess.check_output(["g++", flag], text=True).strip() for flag in runtimes]
+        environment |= {
+            "EMULATOR_SANITIZE": "1",
+            "LD_PRELOAD": " ".join(paths),
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        }
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+
+
+def test_a_missing_barrier_changes_the_result():
+    for wait, start in ((True, 0), (False, 100)):
+        data = cupy.arange(start, start + 64, dtype=np.float32)
+        launch("reverse", data, np.int32(wait))
+        assert (data.get() == np.arange(start, start + 64)[::-1]).all() == wait
+
+
+def test_a_divergent_shuffle_is_an_error():
+    with pytest.raises(RuntimeError, match="miss a barrier or a shuffle"):
+        launch("diverge", cupy.zeros(1, dtype=np.float32))
+
+
+def test_arguments_are_checked_against_the_signature():
+    floats, doubles, count = cupy.zeros(4, np.float32), cupy.zeros(4), np.int32(4)
+    pair = pack(data=floats, count=count)
+    launch("takes", pair, None, count)
+    for arguments in (
+        (pair, floats),
+        (pair, floats, 4),
+        (pair, doubles, count),
+        (pair, floats[::2], count),
+        (pair, floats.get(), count),
+        (pack(count=count, data=floats), floats, count),
+        (pack(data=doubles, count=count), floats, count),
+    ):
+        with pytest.raises(TypeError, match="takes"):
+            launch("takes", *arguments)
+
+
+def test_host_and_device_arrays_do_not_mix():
+    for mix in (np.asarray, np.exp, lambda array: array + np.ones(2)):
+        with pytest.raises(TypeError):
+            mix(cupy.ones(2))
+
+
+def test_the_sanitizers_find_an_overrun():
+    script = f"from {__name__} import *; launch('reverse', cupy.ones(63, 'f4'), np.int32(1))"
+    assert "heap-buffer-overflow" in run_python("-c", script, sanitize=True).stderr
+
+
+def test_the_kernels_are_clean_under_the_sanitizers():
+    """Built for sm_75, which also runs the scalar atomics."""
+    chosen = "emulated and (39-4 or every_worker or extreme or normalizes or finds or one_order)"
+    suite = ("tests/backends/test_contract.py", "-k", chosen, "-s", "-p", "no:cacheprovider")
+    result = run_python("-m", "pytest", *suite, sanitize=True, architecture=750)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_stand_in_is_part_of_cupy():
+    real = pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
+    names = [*cupy.FUNCTIONS, "get_default_memory_pool", "RawModule.get_function"]
+    names += [f"cuda.{name}" for name in vars(cupy.cuda)]
+    names += ["cuda.compiler.CompileException", "cuda.memory.OutOfMemoryError"]
+    names += ["cuda.Device.attributes", "cuda.Device.mem_info", "cuda.Stream.synchronize"]
+    names += [f"ndarray.{name}" for name in vars(arrays.ndarray) if name not in dir(Exception)]
+    for name in set(names) - {"ndarray.__module__", "ndarray.__weakref__"}:
+        owner, _, member = f"cupy.{name}".rpartition(".")
+        assert hasattr(attrgetter(owner)(SimpleNamespace(cupy=real)), member), name
+
+    for name in ("asarray", "copyto", "empty", "zeros"):
+        ours, theirs = (inspect.signature(attrgetter(name)(each)) for each in (cupy, real))
+        assert list(ours.parameters) == list(theirs.parameters)[: len(ours.parameters)]
+    assert issubclass(real.cuda.runtime.CUDARuntimeError, RuntimeError)
+    assert issubclass(real.cuda.memory.OutOfMemoryError, MemoryError)
