@@ -43,7 +43,6 @@ def compile_file(file, architecture, shape=None, sparse=False, deterministic=Fal
 
 def disassemble(code, folder):
     """The instructions of each kernel."""
-    pytest.importorskip("nvidia.cu13", reason="needs nvidia-cuda-nvdisasm")
     (program,) = (f.locate() for f in files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm")
     (folder / "kernels.cubin").write_bytes(code + b"\0")
     listing = subprocess.check_output([program, "-c", folder / "kernels.cubin"], text=True)

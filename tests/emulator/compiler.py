@@ -4,9 +4,12 @@ import ctypes
 import hashlib
 import itertools
 import os
+import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from tests.emulator.signatures import Signatures
 
@@ -21,7 +24,13 @@ _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique
 _seeds = itertools.count()
 
 
+def require_compiler():
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+
+
 def _gcc(source, *options):
+    require_compiler()
     command = ["g++", *_FLAGS, *(_SANITIZERS if SANITIZED else ()), *options, "-x", "c++", "-"]
     result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     if result.returncode:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ffm_gpu.backends.cuda.kernels import pack
-from tests.emulator import arrays, cupy
+from tests.emulator import arrays, compiler, cupy
 
 KERNELS = """
 struct Pair { float* data; int count; };
@@ -34,6 +34,7 @@ def launch(name, *arguments):
 
 
 def run_python(*arguments, sanitize=False, architecture=900):
+    compiler.require_compiler()
     environment = os.environ | {"EMULATOR_ARCH": str(architecture)}
     if sanitize:
         runtimes = (f"-print-file-name={name}.so" for name in ("libasan", "libstdc++"))
