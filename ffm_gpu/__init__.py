@@ -1,5 +1,8 @@
 """Field-aware Factorization Machines on CUDA and on CPUs."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import (
     DataError,
@@ -11,8 +14,14 @@ from ffm_gpu.errors import (
     SettingError,
 )
 from ffm_gpu.formats.libffm import read_libffm, write_libffm
-from ffm_gpu.model import FFM, load
+from ffm_gpu.loading import load
+from ffm_gpu.model import FFM
+from ffm_gpu.plots import plot_learning_curve
 from ffm_gpu.training import Epoch
+
+if TYPE_CHECKING:
+    from ffm_gpu.encoding import Encoder
+    from ffm_gpu.estimators import FFMClassifier, FFMRegressor
 
 __version__ = "0.1.0"
 
@@ -22,12 +31,29 @@ __all__ = [
     "Dataset",
     "DeviceError",
     "DivergenceError",
+    "Encoder",
     "Epoch",
+    "FFMClassifier",
     "FFMError",
+    "FFMRegressor",
     "ModelFileError",
     "OutOfMemoryError",
     "SettingError",
     "load",
+    "plot_learning_curve",
     "read_libffm",
     "write_libffm",
 ]
+
+# These need Arrow or scikit-learn, so each waits for its first use.
+_LAZY = {"Encoder": "encoding", "FFMClassifier": "estimators", "FFMRegressor": "estimators"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

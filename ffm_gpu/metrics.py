@@ -1,39 +1,83 @@
-"""Measures of predicted probabilities, computed on the host. Labels are -1/+1 or lie in [0, 1]."""
+"""Measures of predictions, computed on the host.
 
+Class labels are -1/+1 or lie in [0, 1]. `weights` say how much each row counts.
+"""
+
+import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ffm_gpu.arrays import Array, as_array, move
 from ffm_gpu.errors import DataError
-from ffm_gpu.objective import to_unit_interval
+from ffm_gpu.objective import average, to_unit_interval
 
 _SMALLEST_PROBABILITY = 1e-15
 
 
-def log_loss(labels: Any, probabilities: Any) -> float:
+def log_loss(labels: Any, probabilities: Any, weights: Any = None) -> float:
     """The mean negative log likelihood. Probabilities are kept 1e-15 away from 0 and 1."""
-    labels, probabilities = _check(labels, probabilities)
+    labels, probabilities, weights = _check(labels, probabilities, weights)
+    labels = to_unit_interval(labels, "labels")
+    if probabilities.min() < 0 or probabilities.max() > 1:
+        raise DataError("some predictions lie outside [0, 1]; pass probabilities, not logits.")
     probabilities = probabilities.clip(_SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
-    return float(-(labels * np.log(probabilities) + (1 - labels) * np.log1p(-probabilities)).mean())
+    likelihoods = labels * np.log(probabilities) + (1 - labels) * np.log1p(-probabilities)
+    return -average(likelihoods, weights)
 
 
-def auc(labels: Any, scores: Any) -> float:
+def auc(labels: Any, scores: Any, weights: Any = None) -> float:
     """The chance that a positive row scores above a negative one, with ties counting half."""
-    labels, scores = _check(labels, scores)
+    labels, scores, weights = _check(labels, scores, weights)
+    labels, weights = to_unit_interval(labels, "labels"), 1 if weights is None else weights
     ranks = np.unique(scores, return_inverse=True)[1]
-    positives, negatives = np.bincount(ranks, labels), np.bincount(ranks, 1 - labels)
+    positives, negatives = (np.bincount(ranks, part * weights) for part in (labels, 1 - labels))
     if not (positives.any() and negatives.any()):
         raise DataError("the labels are all of one class; AUC needs both.")
     wins = positives @ (negatives.cumsum() - negatives / 2)
     return float(wins / (positives.sum() * negatives.sum()))
 
 
-def _check(labels: Any, predictions: Any) -> tuple[Array, Array]:
+def rmse(targets: Any, predictions: Any, weights: Any = None) -> float:
+    """The root of the mean squared error."""
+    targets, predictions, weights = _check(targets, predictions, weights)
+    return math.sqrt(average((targets - predictions) ** 2, weights))
+
+
+def ratio(actual: Any, predictions: Any, weights: Any = None) -> float:
+    """The predicted total over the actual one; 1 is calibrated. Give classes in [0, 1]."""
+    actual, predictions, weights = _check(actual, predictions, weights)
+    if (mean := average(actual, weights)) == 0:
+        raise DataError("the actual values add up to 0, so no ratio to them exists.")
+    return average(predictions, weights) / mean
+
+
+def measure(labels: Any, predictions: Any, weights: Any, are_classes: bool) -> dict[str, float]:
+    """Every measure that suits these labels, by name. One that they leave undefined is NaN."""
+    labels, predictions, weights = _check(labels, predictions, weights)
+    if are_classes:
+        labels = to_unit_interval(labels, "labels")
+    main, *others = (log_loss, auc, ratio) if are_classes else (rmse, ratio)
+    results = {main.__name__: main(labels, predictions, weights)}
+    for metric in others:
+        results[metric.__name__] = math.nan
+        with suppress(DataError):
+            results[metric.__name__] = metric(labels, predictions, weights)
+    return results
+
+
+def _check(labels: Any, predictions: Any, weights: Any) -> tuple[Array, Array, Array | None]:
     labels, predictions = (move(as_array(array), np, float) for array in (labels, predictions))
     if labels.ndim != 1 or labels.shape != predictions.shape or not labels.size:
         raise DataError(
             f"got labels of the shape {labels.shape} and predictions of {predictions.shape}; "
             "pass one of each for every row."
         )
-    return to_unit_interval(labels, "labels"), predictions
+    if not (np.isfinite(labels).all() and np.isfinite(predictions).all()):
+        raise DataError("some labels or predictions are not finite; drop those rows.")
+    if weights is not None:
+        weights = move(as_array(weights), np, float)
+        if weights.shape != labels.shape or weights.min() < 0 or not 0 < weights.sum() < np.inf:
+            raise DataError("give each row a finite weight of 0 or more, and some a positive one.")
+    return labels, predictions, weights

@@ -14,7 +14,7 @@ from ffm_gpu.backends.counter import Purpose, derive_key
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike
-from ffm_gpu.formats.model_file import read_state, write_state
+from ffm_gpu.formats.model_file import Attachment, read_state, write_state
 from ffm_gpu.inputs import prepare_rows
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import Settings, check_integer, check_layout
@@ -273,17 +273,18 @@ class FFM:
             return move(link(scores), namespace(data.rows.features))
 
 
-def load(
-    path: PathLike, device: str = "auto", n_jobs: int | None = None, *, deterministic: bool = False
-) -> FFM:
-    """Read a model that `FFM.save` wrote, onto any device. The options are those of `FFM`."""
+def read_model(
+    path: PathLike, device: str, n_jobs: int | None, deterministic: bool
+) -> tuple[FFM, Attachment | None]:
+    """The model in a file, and whatever an estimator saved beside it."""
     options = _Options(device, n_jobs, deterministic)
     backend = open_backend(*options)
     model = FFM.__new__(FFM)
     with backend.activate():
-        model._adopt(read_state(path, backend), backend, options)
+        state, attachment = read_state(path, backend)
+        model._adopt(state, backend, options)
         backend.synchronize()
-    return model
+    return model, attachment
 
 
 def _check_dataset(data: object) -> Dataset:

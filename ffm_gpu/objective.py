@@ -20,7 +20,7 @@ def check_labels(
     labels = move(data.labels, backend.xp)
     weights = None if data.weights is None else move(data.weights, backend.xp)
     if weights is not None and not weights.any():
-        raise DataError(f"{data.source}: every weight is 0; give some row a positive one.")
+        raise DataError(f"{data.source}: every weight is 0; give some row a weight above zero.")
     if weights is not None and mean_weight_one:
         weights = weights / weights.mean()
     return to_unit_interval(labels, data.source) if loss == "logistic" else labels, weights

@@ -33,7 +33,9 @@ def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def numbers_of(cells: pa.Array, dtype: type) -> Array:
     """A view of fixed-width cells as `dtype`. It holds anything where they are null."""
-    return np.frombuffer(cells.buffers()[1] or b"", dtype, cells.offset + len(cells))[cells.offset :]
+    return np.frombuffer(cells.buffers()[1] or b"", dtype, cells.offset + len(cells))[
+        cells.offset :
+    ]
 
 
 def flags_of(cells: pa.Array) -> Array:
@@ -60,3 +62,10 @@ def from_numpy(numbers: Array) -> pa.Array:
 
 def select(cells: pa.Array, mask: Array) -> pa.Array:
     return cells if mask.all() else cells.take(from_numpy(np.flatnonzero(mask)))
+
+
+def from_text(words: list[str]) -> pa.Array:
+    encoded = [word.encode() for word in words]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(words), buffers)

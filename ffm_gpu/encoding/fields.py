@@ -20,7 +20,6 @@ RARE = 0
 _RARE_SHARE, _ENOUGH_RARE_ROWS = 0.005, 1000
 _BINNED_SHARE = 0.05
 _ROWS_PER_BIN = 20
-_INTEGER_FACTOR = 1
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,15 @@ class Field:
         is_number = ~np.isnan(values.numbers)
         keys = values.keys if method in ("category", "integer") else values.keys[~is_number]
         keys, counts = np.unique(keys, return_counts=True)
-        least = limits.min_count * (_INTEGER_FACTOR if method == "integer" else 1)
-        field = replace(field, known=KeySet(keys[counts >= least]))
+        field = replace(field, known=KeySet(keys[counts >= limits.min_count]))
         if method == "category":
-            n_rare = counts[counts < least].sum()
+            n_rare = counts[counts < limits.min_count].sum()
         else:
             n_rare = np.count_nonzero(field.known.find(values.keys[~is_number]) == ABSENT)
-            field = field._fit_numbers(values.numbers[is_number], limits, least)
+            field = field._fit_numbers(values.numbers[is_number], limits)
         return replace(field, rare_share=float(n_rare / len(values)))
 
-    def _fit_numbers(self, numbers: Array, limits: Limits, least: int) -> "Field":
+    def _fit_numbers(self, numbers: Array, limits: Limits) -> "Field":
         if len(numbers) == 0:
             return self
         if self.method == "value":
@@ -77,7 +75,7 @@ class Field:
         if self.method == "log":
             return replace(self, edges=log_edges(numbers, counts, limits.min_count))
         if self.method == "integer":  # Bins are sized by the rows that will train them.
-            counts = np.where(counts < least, counts, _BINNED_SHARE * counts)
+            counts = np.where(counts < limits.min_count, counts, _BINNED_SHARE * counts)
         n_bins = min(limits.n_bins, max(2, int(counts.sum() // _ROWS_PER_BIN)))
         return replace(self, edges=quantile_edges(numbers, counts, n_bins))
 

@@ -80,7 +80,9 @@ class KeySet:
         n_bits = len(self).bit_length() + 1
         shift = np.uint64(64 - n_bits)
         starts = np.zeros(2**n_bits + 1, dtype=np.int32)
-        np.cumsum(np.bincount((self.keys >> shift).view(np.int64), minlength=2**n_bits), out=starts[1:])
+        np.cumsum(
+            np.bincount((self.keys >> shift).view(np.int64), minlength=2**n_bits), out=starts[1:]
+        )
         return starts, shift
 
 

@@ -19,7 +19,9 @@ NUMBER_REMEDY = "write numbers as 1234.5"
 
 # Such as 1,5 and 1.234,50 and 1 234 and $12 and 15%; but not an IP address.
 _DIGITS = r"(\d+([.,]\d+)?|\d{1,3}([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|\d{1,3}(\.\d{3})+,\d+|\d{1,3}(\.\d{3}){2})"
-_FORMATTED_NUMBER = rf"^\s*[-+(\x{{2212}}]?\p{{Sc}}?\s?-?{_DIGITS}[\s\x{{a0}}]?[%\p{{Sc}}]?[-)]?\s*$"
+_FORMATTED_NUMBER = (
+    rf"^\s*[-+(\x{{2212}}]?\p{{Sc}}?\s?-?{_DIGITS}[\s\x{{a0}}]?[%\p{{Sc}}]?[-)]?\s*$"
+)
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _FORMATTED_DATE = (
     r"(?i)^\s*(\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d|(19|20)\d\d[-/.]\d\d?[-/.]\d\d?"

@@ -35,12 +35,18 @@ class Table:
     n_rows: int
     source: str
     named: bool = True
+    first_row: int = 0  # What messages call it; 2 in a file with a header, as spreadsheets do.
 
     @classmethod
     def of(cls, data: Any, source: str = "X") -> "Table":
         """Take a data frame, an Arrow table, a dict of columns, a list of dicts or a 2-D array."""
         if isinstance(data, Table):
             return data
+        if hasattr(data, "tocsr"):
+            raise DataError(
+                f"{source} is sparse; set the estimator's fields to each column's field, "
+                "or pass a table of raw columns."
+            )
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             names = {name: None for record in data for name in record}
             data = {name: [record.get(name) for record in data] for name in names}
@@ -49,7 +55,9 @@ class Table:
             return cls._of_columns(list(data.items()), source)
         if hasattr(data, "__arrow_c_stream__") and len(getattr(data, "shape", "..")) == 2:
             table = pa.table(data)
-            return cls._of_columns(list(zip(table.column_names, table.columns, strict=True)), source)
+            return cls._of_columns(
+                list(zip(table.column_names, table.columns, strict=True)), source
+            )
         return cls._of_array(data, source)
 
     @classmethod
@@ -124,12 +132,12 @@ class Table:
         return replace(self, columns=dict(zip(names, self.columns.values(), strict=True)))
 
     @contextmanager
-    def blame(self, name: str, first_row: int = 0) -> Iterator[None]:
-        """Turn a `CellError` about the rows from `first_row` on into a `DataError`."""
+    def blame(self, name: str, start: int = 0) -> Iterator[None]:
+        """Turn a `CellError` about the rows from `start` on into a `DataError`."""
         try:
             yield
         except CellError as error:
-            row = "" if error.row is None else f" row {first_row + error.row},"
+            row = "" if error.row is None else f" row {self.first_row + start + error.row},"
             raise DataError(f"{self.source}{row} column {name!r}: {error}.") from None
 
 

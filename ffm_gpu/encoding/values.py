@@ -106,7 +106,9 @@ def _as_text(cells: pa.Array) -> pa.Array:
     kind = cells.type
     if isinstance(kind, pa.BaseExtensionType):
         return _as_text(cells.storage)
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(
+        kind
+    ):
         return cells.cast(pa.large_binary())
     if pa.types.is_nested(kind):
         raise CellError(f"its type is {kind}; give it one plain value a row, or the role 'ignore'")

@@ -1,9 +1,11 @@
 """Our model file: safetensors, with the settings as JSON metadata. See docs/model-file.md."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -22,9 +24,17 @@ FORMAT_VERSION = 1
 
 _METADATA_KEY = "ffm_gpu"
 _NUMBERS_PER_READ = 2**21
+_ATTACHMENT = "estimator"  # Its key in the header, and the prefix of its tensors.
 
 
-def write_state(state: State, path: PathLike) -> None:
+class Attachment(NamedTuple):
+    """What an estimator keeps beside its model."""
+
+    header: dict[str, Any]
+    tensors: dict[str, Array]
+
+
+def write_state(state: State, path: PathLike, attachment: Attachment | None = None) -> None:
     weights = state.weights
     tensors = {"table": weights.table}
     if weights.squares is not None:
@@ -40,29 +50,51 @@ def write_state(state: State, path: PathLike) -> None:
         "seed": state.seed,
         "n_epochs": state.n_epochs,
     }
+    if attachment:
+        header[_ATTACHMENT] = attachment.header
+        tensors |= {f"{_ATTACHMENT}.{name}": part for name, part in attachment.tensors.items()}
+    metadata = {_METADATA_KEY: json.dumps(header, default=_to_plain)}
     tensors = {name: move(tensor, np) for name, tensor in tensors.items()}
     with replacing(path) as draft:
         try:
-            save_file(tensors, draft, {_METADATA_KEY: json.dumps(header)})
+            save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written, and is unchanged: {error}") from None
 
 
-def read_state(path: PathLike, backend: Backend) -> State:
+def _to_plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def read_state(path: PathLike, backend: Backend) -> tuple[State, Attachment | None]:
     Path(path).open("rb").close()  # Raises the usual OSError, which safetensors does not.
+    with refusing_faults(path), safe_open(path, framework="numpy") as file:
+        header = json.loads((file.metadata() or {})[_METADATA_KEY])
+        return _read_state(file, header, backend), _read_attachment(file, header)
+
+
+@contextmanager
+def refusing_faults(path: PathLike) -> Iterator[None]:
+    """Turn what malformed contents raise into a `ModelFileError`."""
     try:
-        with safe_open(path, framework="numpy") as file:
-            return _read_state(file, backend)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        yield
+    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ModelFileError(
             f"{path} is not a whole model that this release of ffm_gpu can read ({cause}); "
-            "pass a file that FFM.save or ffm-gpu train wrote."
+            "pass a file that save or ffm-gpu train wrote."
         ) from None
 
 
-def _read_state(file: Any, backend: Backend) -> State:
-    header = json.loads((file.metadata() or {})[_METADATA_KEY])
+def _read_attachment(file: Any, header: dict[str, Any]) -> Attachment | None:
+    if _ATTACHMENT not in header:
+        return None
+    prefix, names = f"{_ATTACHMENT}.", file.keys()
+    tensors = {n.removeprefix(prefix): file.get_tensor(n) for n in names if n.startswith(prefix)}
+    return Attachment(header[_ATTACHMENT], tensors)
+
+
+def _read_state(file: Any, header: dict[str, Any], backend: Backend) -> State:
     if check_integer("format_version", header["format_version"]) > FORMAT_VERSION:
         raise ValueError(f"its format, version {header['format_version']}, needs an upgrade")
     layout = check_layout(header["n_fields"], header["n_features"], header["n_factors"])

@@ -1,0 +1,35 @@
+"""Sparse matrices, whose columns are features already."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import as_array, move
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError, SettingError
+
+
+class FieldMap:
+    """Takes the place of an `Encoder`: column `j` is the feature `j`, in the field `fields[j]`."""
+
+    def __init__(self, fields: Any) -> None:
+        given = move(as_array(fields), np)
+        if given.ndim != 1 or given.dtype.kind not in "iu" or (given < 0).any():
+            raise SettingError(
+                f"fields is {fields!r:.60}; pass an integer from 0 for each column of the matrix."
+            )
+        self.fields = given.astype(np.int64)
+
+    def transform(self, matrix: Any, source: str) -> Dataset:
+        if not hasattr(matrix, "tocsr"):
+            raise DataError(
+                f"{source} is a {type(matrix).__name__}, but fields is set; "
+                "pass a SciPy or CuPy sparse matrix, or leave fields out for a table."
+            )
+        if matrix.shape[1:] != self.fields.shape:
+            raise DataError(
+                f"{source} has {matrix.shape[-1]} features, but fields has {len(self.fields)}; "
+                "give one field for each column."
+            )
+        return replace(Dataset.from_csr(matrix, self.fields), source=source)

@@ -1,0 +1,89 @@
+"""An encoder as JSON and two flat arrays, for the model file. See docs/model-file.md."""
+
+from dataclasses import asdict
+from typing import Any, get_args
+
+import numpy as np
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.encoder import Encoder
+from ffm_gpu.encoding.fields import Field, Method
+from ffm_gpu.encoding.keys import KeySet
+from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.times import PARTS
+from ffm_gpu.settings import check_integer
+
+
+def pack(encoder: Encoder) -> tuple[dict[str, Any], dict[str, Array]]:
+    fields = [field for _, field in encoder.fields]
+    header = {
+        "roles": encoder.roles,
+        "limits": asdict(encoder.limits),
+        "names": encoder.names,
+        "named": encoder.named,
+        "columns": [
+            {"name": name, **vars(column), "fields": _pack_fields(column)}
+            for name, column in encoder.columns.items()
+        ],
+    }
+    return header, {
+        "keys": np.concatenate([field.known.keys for field in fields]),
+        "edges": np.concatenate([field.edges for field in fields]),
+    }
+
+
+def _pack_fields(column: Column) -> list[dict[str, Any]]:
+    return [
+        {"part": part, "n_keys": len(field.known), "n_edges": len(field.edges)}
+        | {name: value for name, value in vars(field).items() if name not in ("known", "edges")}
+        for part, field in column.fields.items()
+    ]
+
+
+def unpack(header: dict[str, Any], tensors: dict[str, Array], n_jobs: int | None) -> Encoder:
+    """The inverse of `pack`, whose tables are views of `tensors`. Raises ValueError on a fault."""
+    encoder = Encoder(header["roles"], **header["limits"], n_jobs=n_jobs)
+    encoder.names, encoder.named = list(header["names"]), header["named"]
+    keys, edges = _Runs(tensors, "keys", np.uint64), _Runs(tensors, "edges", np.float64)
+    for column in map(dict, header["columns"]):
+        name, fields = column.pop("name"), {}
+        for field in map(dict, column.pop("fields")):
+            part, known = field.pop("part"), KeySet(keys.take(field.pop("n_keys")))
+            fields[part] = Field(known=known, edges=edges.take(field.pop("n_edges")), **field)
+        encoder.columns[name] = _check_column(name, Column(fields=fields, **column))
+    if keys.n_left or edges.n_left or not encoder.columns:
+        raise ValueError("its encoder's columns do not match their tables")
+    return encoder
+
+
+def _check_column(name: str, column: Column) -> Column:
+    parts = PARTS if column.role == "time" else ("",)
+    is_sound = column.role in get_args(Role) and len(column.fields) > 0
+    for part, field in column.fields.items():
+        is_sound &= part in parts and field.method in get_args(Method)
+        is_sound &= bool(check_integer("hash_size", field.hash_size, 0)) == (field.method == "hash")
+        is_sound &= bool(np.isfinite(field.centre)) and 0 < field.spread < np.inf
+    if not is_sound:
+        raise ValueError(f"its encoder's column {name!r} is malformed")
+    return column
+
+
+class _Runs:
+    """Hands out a tensor's consecutive runs, each of which must rise."""
+
+    def __init__(self, tensors: dict[str, Array], name: str, dtype: type) -> None:
+        self._name, self._rest = name, tensors[name]
+        if self._rest.dtype != dtype or self._rest.ndim != 1:
+            raise ValueError(f"{name} is not a list of {np.dtype(dtype)}")
+
+    @property
+    def n_left(self) -> int:
+        return len(self._rest)
+
+    def take(self, size: int) -> Array:
+        size = check_integer(f"n_{self._name}", size, least=0, most=self.n_left)
+        run, self._rest = self._rest[:size], self._rest[size:]
+        if not (run[1:] > run[:-1]).all():
+            raise ValueError(f"a field's {self._name} do not rise")
+        return run

@@ -1,0 +1,230 @@
+"""The scikit-learn estimators, which take raw tables. See docs/tables.md."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from ffm_gpu.arrays import Array, as_array, move
+from ffm_gpu.backends.contract import Optimizer
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.sparse import FieldMap
+from ffm_gpu.encoding.summary import Summary
+from ffm_gpu.encoding.table import Table
+from ffm_gpu.errors import DataError
+from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.labels import Labels
+from ffm_gpu.objective import sigmoid
+from ffm_gpu.predictor import Predictor, Sample
+from ffm_gpu.training import Epoch
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _FFMEstimator(BaseEstimator):
+    """What the classifier and the regressor share. `FFMClassifier` documents it."""
+
+    n_factors: int | None = None
+    learning_rate: float | Literal["auto"] | None = None
+    l2: float | None = None
+    optimizer: Optimizer | None = None
+    normalize: bool | None = None
+    linear: bool | None = None
+    batch_size: int | Literal["auto"] | None = None
+    n_epochs: int | None = None
+    max_epochs: int | None = None
+    patience: int | None = None
+    held_out: float | None = None
+    roles: Mapping[Any, Role] | None = None
+    min_count: int | None = None
+    n_bins: int | None = None
+    hash_size: int | None = None
+    fields: Any = None
+    device: str = "auto"
+    n_jobs: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    deterministic: bool = False
+    verbose: bool = False
+    callbacks: Sequence[Callable[[Epoch], object]] | None = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
+        """Fit the encoder and train a new model.
+
+        Parameters
+        ----------
+        X : table or sparse matrix
+            A pandas, Polars or Arrow table of raw columns, a dict of columns, a list of dicts or a
+            2-D array; or a SciPy or CuPy sparse matrix, if `fields` is set. It is left unchanged.
+        y : array of shape (n_rows,)
+            Any two classes, soft labels in [0, 1], or regression targets.
+        sample_weight : array of shape (n_rows,), optional
+        eval_set : tuple, optional
+            `(X, y)` or `(X, y, sample_weight)` to stop early on. By default, a share of the
+            training rows is held out. If rows are ordered in time, pass the latest ones.
+        """
+        params = self.get_params(deep=False)
+        if isinstance(self.random_state, np.random.RandomState):
+            params["random_state"] = self.random_state.randint(2**31 - 1)
+        train = _make_sample(X, y, sample_weight)
+        valid = None if eval_set is None else _make_eval_sample(eval_set)
+        return self._adopt(Predictor.fit(train, valid, params, is_classifier(self)))
+
+    def _adopt(self, predictor: Predictor) -> Self:
+        self._predictor, encoder = predictor, predictor.encoder
+        self.model_, self.encoder_ = predictor.model, encoder
+        self.history_, self.best_epoch_ = predictor.model.history, predictor.model.best_epoch
+        if predictor.classes:
+            self.classes_ = np.array(predictor.classes)
+        vars(self).pop("feature_names_in_", None)
+        if isinstance(encoder, FieldMap):
+            self.n_features_in_ = len(encoder.fields)
+        else:
+            self.n_features_in_ = len(encoder.names)
+            if encoder.named:
+                self.feature_names_in_ = np.array(encoder.names, dtype=object)
+        return self
+
+    def encode(self, X: Any) -> Dataset:
+        """The rows as `model_` takes them."""
+        predictor = self._get_predictor()
+        if not isinstance(predictor.encoder, FieldMap):
+            X = predictor.encoder.match(X, owner=type(self).__name__)
+        return predictor.encode(X)
+
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
+        """The "log_loss" and "auc", or the "rmse"; and the "ratio" of predicted to actual totals."""
+        return self._get_predictor().evaluate(_make_sample(X, y, sample_weight))
+
+    def summary(self, X: Any = None) -> Summary:
+        """Each column's role, size and memory; and, given a table, how much of it is unseen."""
+        return self._get_predictor().summarize(X)
+
+    def save(self, path: PathLike) -> None:
+        """Write the model and its encoder for `ffm_gpu.load`. A failed save leaves the old file."""
+        self._get_predictor().save(path)
+
+    def _get_predictor(self) -> Predictor:
+        check_is_fitted(self)
+        return self._predictor
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = self.fields is None
+        tags.input_tags.sparse = self.fields is not None
+        return tags
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class FFMClassifier(ClassifierMixin, _FFMEstimator):
+    """A Field-aware Factorization Machine for two classes, fitted on a raw table.
+
+    Each column becomes a field, and training stops early. A parameter left at None takes the
+    default of `FFM`, `FFM.fit` or `Encoder`, which document them in full.
+
+    Parameters
+    ----------
+    n_factors : int, optional
+        Length of each latent vector. Memory and time grow in proportion.
+    learning_rate, l2, optimizer, normalize, linear, batch_size : optional
+        As for `FFM`. Raise `l2` if validation loss turns up after one epoch.
+    n_epochs : int, optional
+        Run exactly this many epochs, on all rows, in place of stopping early.
+    max_epochs, patience, held_out : optional
+        How to stop early, as for `FFM.fit`.
+    roles : dict, optional
+        Overrides how columns are read, as in `{"user": "hash", "row_id": "ignore"}`.
+    min_count : int, optional
+        How many training rows a value needs for a feature of its own.
+    n_bins, hash_size : int, optional
+        As for `Encoder`.
+    fields : array of shape (n_columns,), optional
+        For a sparse matrix, the field of each column. Its values are used as they are.
+    device, n_jobs, random_state, deterministic
+        As for `FFM`.
+    verbose : bool, default=False
+        Show a progress bar.
+    callbacks : list of callable, optional
+        Each is called with an `Epoch` as it ends. One that returns True stops training.
+    class_weight : dict or "balanced", optional
+        Weighs the classes in the training and the validation loss. Probabilities lean the same way.
+    negative_sampling_rate : float, default=1.0
+        The share of negative rows that was kept, in the training and the validation rows alike.
+        Predictions are corrected for it, so that they hold for rows that were not sampled.
+
+    Attributes
+    ----------
+    classes_ : array of shape (2,)
+        The negative class, then the positive one. Soft labels give 0 and 1.
+    history_ : list of Epoch
+    best_epoch_ : int
+        The epoch, from 1, whose weights the model holds.
+    model_ : FFM
+    encoder_ : Encoder
+    n_features_in_ : int
+    feature_names_in_ : array of str
+        Only where the training columns had names.
+    """
+
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
+    negative_sampling_rate: float = 1.0
+
+    def decision_function(self, X: Any) -> Array:
+        """Each row's logit of the class `classes_[1]`."""
+        return self._get_predictor().raw(self.encode(X))
+
+    def predict_proba(self, X: Any) -> Array:
+        """The probabilities of `classes_`, in the shape (n_rows, 2)."""
+        logits = self.decision_function(X)
+        return np.stack([sigmoid(-logits), sigmoid(logits)], axis=1)
+
+    def predict(self, X: Any) -> Array:
+        """Each row's likelier class."""
+        is_positive = self.decision_function(X) > 0
+        return self.classes_[is_positive.astype(int)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+
+class FFMRegressor(RegressorMixin, _FFMEstimator):
+    """A Field-aware Factorization Machine with the squared loss, fitted on a raw table.
+
+    Targets may have any scale. The parameters and attributes are those of `FFMClassifier`, less
+    `class_weight`, `negative_sampling_rate` and `classes_`. The losses in `history_` are half the
+    mean squared error.
+    """
+
+    def predict(self, X: Any) -> Array:
+        """Each row's predicted value."""
+        return self._get_predictor().raw(self.encode(X))
+
+
+def restore_estimator(predictor: Predictor, **options: Any) -> FFMClassifier | FFMRegressor:
+    """The estimator that holds `predictor`, with its parameters and the given `options`."""
+    kind = FFMClassifier if predictor.classes else FFMRegressor
+    return kind(**predictor.params | options)._adopt(predictor)
+
+
+def _make_sample(X: Any, y: Any, weights: Any = None, source: str = "X") -> Sample:
+    if y is None:
+        raise DataError("An FFM requires y to be passed, but the target y is None.")
+    name = getattr(y, "name", None)
+    name = name if name and isinstance(name, str) else "y"
+    labels = column_or_1d(move(as_array(y), np), warn=True)
+    table = Table({name: labels}, len(labels), "y" if source == "X" else source)
+    return Sample(X, Labels(table, name), weights, source)
+
+
+def _make_eval_sample(eval_set: Any) -> Sample:
+    if isinstance(eval_set, list) and len(eval_set) == 1:  # as XGBoost takes it
+        eval_set = eval_set[0]
+    is_sound = isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)
+    if not is_sound or isinstance(eval_set[0], tuple):
+        raise DataError("eval_set must be one (X, y) or one (X, y, sample_weight).")
+    return _make_sample(*eval_set, source="eval_set")
