@@ -25,7 +25,7 @@ from ffm_gpu.training import Epoch
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _FFMEstimator(BaseEstimator):
+class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
     """What the classifier and the regressor share. `FFMClassifier` documents it."""
 
     n_factors: int | None = None
@@ -79,7 +79,8 @@ class _FFMEstimator(BaseEstimator):
         self.history_, self.best_epoch_ = predictor.model.history, predictor.model.best_epoch
         if predictor.classes:
             self.classes_ = np.array(predictor.classes)
-        vars(self).pop("feature_names_in_", None)
+        if hasattr(self, "feature_names_in_"):
+            delattr(self, "feature_names_in_")
         if isinstance(encoder, FieldMap):
             self.n_features_in_ = len(encoder.fields)
         else:
@@ -90,13 +91,13 @@ class _FFMEstimator(BaseEstimator):
 
     def encode(self, X: Any) -> Dataset:
         """The rows as `model_` takes them."""
-        predictor = self._get_predictor()
-        if not isinstance(predictor.encoder, FieldMap):
-            X = predictor.encoder.match(X, owner=type(self).__name__)
-        return predictor.encode(X)
+        encoder = self._get_predictor().encoder
+        if not isinstance(encoder, FieldMap):
+            X = encoder.match(X, owner=type(self).__name__)
+        return encoder.transform(X)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        """The "log_loss" and "auc", or the "rmse"; and the "ratio" of predicted to actual totals."""
+        """The "log_loss" and "auc", or the "rmse"; and the "ratio" of predicted to actual."""
         return self._get_predictor().evaluate(_make_sample(X, y, sample_weight))
 
     def summary(self, X: Any = None) -> Summary:
@@ -119,7 +120,7 @@ class _FFMEstimator(BaseEstimator):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class FFMClassifier(ClassifierMixin, _FFMEstimator):
+class FFMClassifier(ClassifierMixin, _FFMEstimator):  # type: ignore[misc]
     """A Field-aware Factorization Machine for two classes, fitted on a raw table.
 
     Each column becomes a field, and training stops early. A parameter left at None takes the
@@ -192,7 +193,7 @@ class FFMClassifier(ClassifierMixin, _FFMEstimator):
         return tags
 
 
-class FFMRegressor(RegressorMixin, _FFMEstimator):
+class FFMRegressor(RegressorMixin, _FFMEstimator):  # type: ignore[misc]
     """A Field-aware Factorization Machine with the squared loss, fitted on a raw table.
 
     Targets may have any scale. The parameters and attributes are those of `FFMClassifier`, less
@@ -211,14 +212,20 @@ def restore_estimator(predictor: Predictor, **options: Any) -> FFMClassifier | F
     return kind(**predictor.params | options)._adopt(predictor)
 
 
-def _make_sample(X: Any, y: Any, weights: Any = None, source: str = "X") -> Sample:
+def _make_sample(X: Any, y: Any, weights: Any = None, *, source: str = "X") -> Sample:
     if y is None:
         raise DataError("An FFM requires y to be passed, but the target y is None.")
     name = getattr(y, "name", None)
     name = name if name and isinstance(name, str) else "y"
     labels = column_or_1d(move(as_array(y), np), warn=True)
-    table = Table({name: labels}, len(labels), "y" if source == "X" else source)
-    return Sample(X, Labels(table, name), weights, source)
+    rows = X if hasattr(X, "tocsr") else Table.of(X, source)
+    n_rows = rows.n_rows if isinstance(rows, Table) else rows.shape[0]
+    if len(labels) != n_rows:
+        raise DataError(
+            f"{source} has {n_rows:,} rows but {len(labels):,} labels; give each row one."
+        )
+    table = Table({name: labels}, n_rows, "y" if source == "X" else source)
+    return Sample(rows, Labels(table, name), weights)
 
 
 def _make_eval_sample(eval_set: Any) -> Sample:

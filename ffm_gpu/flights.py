@@ -4,36 +4,43 @@ from pathlib import Path
 
 import numpy as np
 
+from ffm_gpu.arrays import Array
 from ffm_gpu.backends.counter import mix
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.table import Table
+from ffm_gpu.formats.tables import read_table
+from ffm_gpu.labels import Labels
 
-_TABLE = Path(__file__).parent / "data" / "flights.csv.gz"
+PATH = Path(__file__).parent / "data" / "flights.csv.gz"
+"""The raw table. All columns but `arr_delay`, in minutes, are known before a flight leaves."""
+
 _LATE_MINUTES = 15
 
 
-def load_flights() -> tuple[Dataset, Dataset, Dataset]:
-    """Training, validation and test rows, about 8:1:1, labelled 1 if over 15 minutes late.
-
-    The fields are the date, month, weekday, hours of departure and arrival, carrier, origin and
-    destination: all known before the flight leaves.
-    """
-    table = np.loadtxt(_TABLE, delimiter=",", dtype="U14")
-    column = dict(zip(table[0], table[1:].T, strict=True))
-    dates = column["date"].astype("datetime64[D]")
-    fields = [
-        dates,
-        dates.astype("datetime64[M]"),
-        dates.astype(int) % 7,
-        *(column[name].astype(int) // 100 for name in ("sched_dep_time", "sched_arr_time")),
-        *(column[name] for name in ("carrier", "origin", "dest")),
+def split_flights() -> list[tuple[Table, Array]]:
+    """Raw training, validation and test rows, about 8:1:1, with 1 for over 15 minutes late."""
+    flights = read_table(PATH)
+    delays = Labels(flights, "arr_delay").read(classes=None)
+    flights = flights.without("arr_delay")
+    tenth = mix(np.uint64(0), np.arange(flights.n_rows, dtype=np.uint64)) % 10
+    return [
+        (flights.select(part), (delays[part] > _LATE_MINUTES).astype(int))
+        for part in (tenth < 8, tenth == 8, tenth == 9)
     ]
-    codes = np.stack([np.unique(field, return_inverse=True)[1] for field in fields], axis=1)
-    sizes = codes.max(axis=0) + 1
-    ids = codes + (sizes.cumsum() - sizes)
-    labels = column["arr_delay"].astype(int) > _LATE_MINUTES
 
-    tenth = mix(np.uint64(0), np.arange(len(ids), dtype=np.uint64)) % 10
-    train, valid, test = (
-        Dataset.from_ids(ids[part], labels[part]) for part in (tenth < 8, tenth == 8, tenth == 9)
-    )
-    return train, valid, test
+
+def load_flights() -> tuple[Dataset, Dataset, Dataset]:
+    """The rows of `split_flights`, encoded into eight small fields.
+
+    They are the day, month, weekday, times of departure and arrival, carrier, origin and
+    destination.
+    """
+    train, valid, test = split_flights()
+    roles: dict[str, Role] = {
+        **dict.fromkeys(("sched_dep_time", "sched_arr_time"), "bins"),
+        **dict.fromkeys(("flight", "tailnum", "distance"), "ignore"),
+    }
+    encoder = Encoder(roles, n_bins=20)
+    return encoder.fit_transform(*train), encoder.transform(*valid), encoder.transform(*test)

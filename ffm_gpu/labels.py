@@ -13,7 +13,7 @@ from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.table import CellError, Table
 from ffm_gpu.encoding.text import Kind
 from ffm_gpu.encoding.values import Values
-from ffm_gpu.errors import SettingError
+from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.objective import average
 from ffm_gpu.settings import check_number
 
@@ -37,18 +37,26 @@ class Labels:
             rows = [0, first(values.keys != values.keys[0])]
             if rows[1] == 0:
                 raise CellError(f"the one class is {cells[0].as_py()!r}; training needs two")
-            classes = [cells[row].as_py() for row in rows]
+            classes = [self._show(cells, values, row) for row in rows]
             if (others := ~np.isin(values.keys, values.keys[rows])).any():
-                if (values.numbers % 1 > 0).any():
-                    remedy = "continuous labels must lie in [0, 1], or else need regression"
-                else:
-                    remedy = (
-                        "Only binary classification is supported. Merge classes, or use regression"
-                    )
-                remedy = f"a third label after {classes[0]!r:.60} and {classes[1]!r:.60}. {remedy}"
                 row = first(others)
-                raise CellError(f"got {cells[row].as_py()!r:.60}, {remedy}", row)
+                raise CellError(
+                    f"got {cells[row].as_py()!r:.60} after {classes[0]!r:.60} and "
+                    f"{classes[1]!r:.60}. Only binary classification is supported; for a "
+                    "continuous label outside [0, 1], use FFMRegressor or --loss squared",
+                    row,
+                )
             return min(classes), max(classes)
+
+    def _show(self, cells: pa.Array, values: Values, row: int) -> Any:
+        """A label as it was given, except that a text file's numerals become numbers."""
+        label = cells[row].as_py()
+        if not self.table.is_text:
+            return label
+        if np.isnan(values.numbers).any():
+            return label.strip()
+        number = float(values.numbers[row])
+        return int(number) if number.is_integer() else number
 
     def read(self, classes: Classes | None) -> Array:
         """Each row's share of the positive class, or its regression target if there are none."""
@@ -66,7 +74,18 @@ class Labels:
                 raise CellError.at(cells, first(strangers), remedy)
             return (values.keys == positive).astype(np.float64)
 
+    def read_weights(self) -> Array:
+        """The column as sample weights."""
+        with self.table.blame(self.name):
+            cells = arrow.whole(self.table.cells(self.name))
+            weights = Values.of(cells).numbers
+            if (faulty := ~((weights >= 0) & (weights < np.inf))).any():
+                raise CellError.at(cells, first(faulty), "use a finite weight of 0 or more")
+            return weights
+
     def _read(self) -> tuple[pa.Array, Values]:
+        if self.table.n_rows == 0:
+            raise DataError(f"{self.table.source} has no rows; pass at least one.")
         cells = arrow.whole(self.table.cells(self.name))
         values = Values.of(cells)
         if (missing := values.are(Kind.MISSING)).any():
@@ -75,7 +94,7 @@ class Labels:
 
 
 def _are_soft(numbers: Array) -> bool:
-    return bool(((numbers >= 0) & (numbers <= 1)).all() and (numbers % 1).any())
+    return bool(((numbers >= 0) & (numbers <= 1)).all() and ((numbers > 0) & (numbers < 1)).any())
 
 
 def find_class_weights(

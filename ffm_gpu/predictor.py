@@ -7,19 +7,18 @@ import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ffm_gpu import metrics
-from ffm_gpu.arrays import Array, beside, move
+from ffm_gpu.arrays import Array, move
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder, storage
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary, summarize
-from ffm_gpu.encoding.table import Table
-from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Attachment, write_state
 from ffm_gpu.labels import Classes, Labels, find_class_weights, weigh_classes
@@ -35,12 +34,11 @@ _UNSAVED_PARAMS = ("fields", "callbacks", "device", "n_jobs", "deterministic")
 
 
 class Sample(NamedTuple):
-    """A table or a sparse matrix, with its labels and sample weights."""
+    """A `Table` or a sparse matrix, with its labels and sample weights."""
 
     rows: Any
     labels: Labels
     weights: Any = None
-    source: str = "X"
 
 
 class _Stop(Exception):
@@ -70,16 +68,15 @@ class Predictor:
         params = {name: value for name, value in params.items() if value is not None}
         _check_sampling_rate(params)
         seed = check_integer("random_state", params.get("random_state", secrets.randbits(63)), 0)
-        encoder, data = _fit_encoder(train, params, seed)
         classes = train.labels.find_classes() if is_classifier else None
-        data = _attach_labels(data, train, classes)
+        encoder, data = _fit_encoder(train, classes, params, seed)
 
         others = (*_ENCODER_PARAMS, *_FIT_PARAMS, *_OWN_PARAMS)
         settings = {name: value for name, value in params.items() if name not in others}
         settings |= {"random_state": seed, "n_jobs": params.get("n_jobs")}
         model = FFM.for_data(data, loss="logistic" if is_classifier else "squared", **settings)
         predictor = cls(encoder, model, classes, train.labels.name, params)
-        predictor._train(data, valid and predictor._encode_sample(valid), on_start)
+        predictor._train(data, valid and predictor._encode(valid), on_start)
         return predictor
 
     def _train(
@@ -104,13 +101,12 @@ class Predictor:
             schedule = _pick(self.params, _FIT_PARAMS)
             self.model.fit(data, eval_set=valid, callback=end_epoch, **schedule)
 
-    def encode(self, rows: Any, source: str = "X") -> Dataset:
-        if isinstance(self.encoder, FieldMap):
-            return self.encoder.transform(rows, source)
-        return self.encoder.transform(Table.of(rows, source))
+    @property
+    def takes_matrices(self) -> bool:
+        return isinstance(self.encoder, FieldMap)
 
-    def _encode_sample(self, sample: Sample) -> Dataset:
-        return _attach_labels(self.encode(sample.rows, sample.source), sample, self.classes)
+    def _encode(self, sample: Sample) -> Dataset:
+        return self.encoder.transform(sample.rows, sample.labels.read(self.classes), sample.weights)
 
     def raw(self, data: Dataset) -> Array:
         """Logits, corrected for negative sampling, or regression values; float64, on the host."""
@@ -121,7 +117,7 @@ class Predictor:
         return sigmoid(self.raw(data)) if self.classes else self.raw(data)
 
     def evaluate(self, sample: Sample) -> dict[str, float]:
-        data = self._encode_sample(sample)
+        data = self._encode(sample)
         return metrics.measure(data.labels, self.predict(data), data.weights, bool(self.classes))
 
     def summarize(self, table: Any = None) -> Summary:
@@ -153,7 +149,7 @@ class Predictor:
 
     @classmethod
     def restore(cls, model: FFM, attachment: Attachment, n_jobs: int | None) -> "Predictor":
-        """The inverse of `save`. A malformed attachment raises ValueError, KeyError or TypeError."""
+        """The inverse of `save`. Call it under `refusing_faults`."""
         header, tensors = attachment
         params = {n: dict(v) if isinstance(v, list) else v for n, v in header["params"].items()}
         _check_sampling_rate(params)
@@ -173,23 +169,14 @@ class Predictor:
 
 
 def _fit_encoder(
-    train: Sample, params: dict[str, Any], seed: int
+    train: Sample, classes: Classes | None, params: dict[str, Any], seed: int
 ) -> tuple[Encoder | FieldMap, Dataset]:
+    labels = train.labels.read(classes)
     if "fields" in params:
         field_map = FieldMap(params["fields"])
-        return field_map, field_map.transform(train.rows, train.source)
+        return field_map, field_map.transform(train.rows, labels, train.weights)
     encoder = Encoder(**_pick(params, _ENCODER_PARAMS))
-    return encoder, encoder.fit_transform(Table.of(train.rows, train.source), random_state=seed)
-
-
-def _attach_labels(data: Dataset, sample: Sample, classes: Classes | None) -> Dataset:
-    labels = sample.labels.read(classes)
-    if len(labels) != data.n_rows:
-        raise DataError(
-            f"{data.source} has {data.n_rows:,} rows but {len(labels):,} labels; give each row one."
-        )
-    with beside(data.rows.features):
-        return replace(Dataset._labelled(data.rows, labels, sample.weights), source=data.source)
+    return encoder, encoder.fit_transform(train.rows, labels, train.weights, seed)
 
 
 def _check_sampling_rate(params: dict[str, Any]) -> float:

@@ -56,7 +56,9 @@ def bytes_of(cells: pa.Array) -> tuple[Array, Array]:
 
 def from_numpy(numbers: Array) -> pa.Array:
     """Integers or floats as Arrow cells."""
-    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    dtype = np.float64 if numbers.itemsize > 8 else numbers.dtype.newbyteorder("=")
+    numbers = np.ascontiguousarray(numbers, dtype)
+    buffer = pa.py_buffer(numbers)
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 

@@ -1,7 +1,7 @@
 """One column: from its cells to the entries of its fields."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 
 from ffm_gpu.arrays import Array, first
 from ffm_gpu.encoding import arrow
-from ffm_gpu.encoding.fields import Field, Limits, Method
+from ffm_gpu.encoding.assembly import Entries
+from ffm_gpu.encoding.fields import Draw, Field, Limits, Method
+from ffm_gpu.encoding.keys import ABSENT
 from ffm_gpu.encoding.roles import (
     NUMBER_REMEDY,
     Role,
@@ -28,14 +30,6 @@ LIST_SEPARATOR = "|"
 _LARGEST_SIZE = 1e30
 
 
-class Entries(NamedTuple):
-    """One field's entries in some rows."""
-
-    slots: Array
-    sizes: Array | None = None  # None where all are 1
-    lengths: Array | None = None  # how many each row has; None for one a row
-
-
 @dataclass(frozen=True)
 class Column:
     """A fitted column. `fields` has the one key "", except that a time has one for each part."""
@@ -49,10 +43,16 @@ class Column:
     zone: str | None = None
 
     @classmethod
-    def fit(cls, given: pa.Array | pa.ChunkedArray, role: Role | None, limits: Limits) -> "Column":
+    def fit(
+        cls,
+        given: pa.Array | pa.ChunkedArray,
+        role: Role | None,
+        labels: Array | None,
+        limits: Limits,
+    ) -> "Column":
         cells = arrow.whole(given)
         if role == "time" or (role is None and arrow.is_time(cells.type)):
-            return cls._fit_times(Times.of(cells), limits)
+            return cls._fit_times(Times.of(cells), labels, limits)
         is_list = role == "list" or arrow.is_list(cells.type)
         values = _read_lists(cells)[0] if is_list else Values.of(cells)
         if role is None and is_list:
@@ -62,10 +62,10 @@ class Column:
         elif role is None:
             role = choose_role(cells, values)
             if role == "time":
-                return cls._fit_times(Times.of(cells), limits)
+                return cls._fit_times(Times.of(cells), labels, limits)
+        elif is_list and role not in ("list", "category", "hash"):
+            raise CellError(f"it holds lists, which the role {role!r} does not take")
         elif role in ("bins", "log", "value"):
-            if is_list:
-                raise CellError(f"it holds lists, which the role {role!r} does not take")
             _check_numbers(cells, values, role)
 
         method = cast(Method, "category" if role == "list" else role)
@@ -77,21 +77,21 @@ class Column:
             has_words=bool(values.are(Kind.WORD).any()),
             has_long_ids=method in ("category", "hash", "integer") and has_long_ids(values),
         )
-        field = Field.fit(method, values.verbatim() if column.verbatim else values, limits)
+        field = Field.fit(method, values.verbatim() if column.verbatim else values, labels, limits)
         return replace(column, fields={"": field})
 
     @classmethod
-    def _fit_times(cls, times: Times, limits: Limits) -> "Column":
+    def _fit_times(cls, times: Times, labels: Array | None, limits: Limits) -> "Column":
         fields = {
-            part: Field.fit("integer" if part == "day" else "category", times.part(part), limits)
+            part: Field.fit(
+                "integer" if part == "day" else "category", times.part(part), labels, limits
+            )
             for part in times.varied_parts()
         }
         return cls("time", fields, zone=times.zone)
 
-    def encode(
-        self, given: pa.Array | pa.ChunkedArray, training: tuple[int, int] | None = None
-    ) -> list[Entries]:
-        """The entries of each field. `training` holds the last arguments of `Field.disguise`."""
+    def encode(self, given: pa.Array | pa.ChunkedArray, draw: Draw | None = None) -> list[Entries]:
+        """The entries of each field. Training rows come with a `draw`."""
         cells, lengths = arrow.whole(given), None
         if self.role == "time":
             times = self._read_times(cells)
@@ -104,8 +104,8 @@ class Column:
         entries = []
         for field, values in zip(self.fields.values(), parts, strict=True):
             slots = field.find_slots(values)
-            if training:
-                field.disguise(values, slots, *training)
+            if draw:
+                field.disguise(values, slots, draw)
             sizes = field.find_sizes(values, slots)
             if sizes is not None:
                 sizes = sizes.clip(-_LARGEST_SIZE, _LARGEST_SIZE)
@@ -139,8 +139,10 @@ class Column:
         if self.is_list or self.role in ("category", "hash"):
             return
         if self.role == "integer" or self.has_words:
-            if not self.has_words:
-                refuse_formatted_numbers(cells, values.are(Kind.WORD))
+            strangers = values.are(Kind.WORD)
+            if strangers.any():
+                is_new = self.fields[""].known.find(values.keys) == ABSENT
+                refuse_formatted_numbers(cells, strangers & is_new)
         else:
             _check_numbers(cells, values, self.role)
 

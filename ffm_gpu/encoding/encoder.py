@@ -9,11 +9,12 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.counter import mix
 from ffm_gpu.dataset import Dataset
-from ffm_gpu.encoding.columns import Column, Entries
-from ffm_gpu.encoding.fields import RARE, Field, Limits
+from ffm_gpu.encoding.assembly import GridAssembly, SparseAssembly
+from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.fields import RARE, Draw, Field, Limits
 from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.smoothness import standardize
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.rows import Rows, running_total
@@ -106,18 +107,26 @@ class Encoder:
     def n_features(self) -> int:
         return int(self.starts[-1])
 
-    def fit(self, table: Any) -> "Encoder":
-        """Learn each column's role, vocabulary and bins, afresh."""
+    def fit(self, table: Any, labels: Any = None) -> "Encoder":
+        """Learn each column's role, vocabulary and bins, afresh.
+
+        `labels` are numbers. They show which integer columns are measures, whose values do better
+        in bins than as features of their own.
+        """
         table = Table.of(table)
         table.require(list(self.roles))
         names = [name for name in table.columns if self.roles.get(name) != "ignore"]
         if not (names and table.n_rows):
             lacking = "rows" if names else "columns to learn from"
             raise DataError(f"{table.source} has no {lacking}; training needs at least one.")
+        if labels is not None:
+            labels = standardize(
+                _make_dataset(Rows(np.empty((table.n_rows, 0))), table, labels).labels
+            )
 
         def fit_column(name: str) -> Column:
             with table.blame(name):
-                return Column.fit(table.cells(name), self.roles.get(name), self.limits)
+                return Column.fit(table.cells(name), self.roles.get(name), labels, self.limits)
 
         self.columns = dict(zip(names, self._map(fit_column, names, table), strict=True))
         self.names, self.named = list(table.columns), table.named
@@ -134,86 +143,68 @@ class Encoder:
         """
         table = Table.of(table)
         seed = check_integer("random_state", random_state, least=0)
-        return self.fit(table)._encode(table, labels, weights, seed)
+        rows, _ = self.fit(table, labels)._encode(table, seed)
+        return _make_dataset(rows, table, labels, weights)
 
     def transform(self, table: Any, labels: Any = None, weights: Any = None) -> Dataset:
         """The rows to validate on or to score. Columns that training did not use are ignored."""
         table = self.match(table)
-        data = self._encode(table, labels, weights, seed=None)
+        rows, rare_shares = self._encode(table)
         if table.n_rows >= _FEWEST_ROWS_TO_JUDGE:
-            self._warn_of_strangers(data)
-        return data
+            self._warn_of_strangers(table, rare_shares)
+        return _make_dataset(rows, table, labels, weights)
 
-    def match(self, table: Any, owner: str = "Encoder") -> Table:
-        """`table`, checked to hold the training columns under their names."""
+    def match(self, data: Any, owner: str = "Encoder") -> Table:
+        """The table `data`, checked to hold the training columns under their names."""
         if not self.columns:
             raise SettingError("This Encoder is not fitted; call fit first.")
-        table = Table.of(table)
+        table = Table.of(data)
         if not (table.named and (self.named or set(self.names) <= set(table.columns))):
-            table = replace(table.by_position(self.names, self.named, owner), named=True)
+            table = table.by_position(self.names, self.named, owner)
         table.require(list(self.columns))
         return table
 
-    def measure_rare_shares(self, data: Dataset) -> Array:
-        """For each field, the share of its entries in `data` that are rare or unseen."""
-        rows, rare = data.rows, self.starts[:-1] + RARE
-        if rows.is_grid:
-            shares = (rows.features == rare).sum(axis=0) / max(1, len(rows))
-        else:
-            n_rare = np.bincount(rows.fields[rows.features == rare[rows.fields]], None, len(rare))
-            shares = n_rare / np.bincount(rows.fields, None, len(rare)).clip(1)
-        return shares * [field.method != "hash" for _, field in self.fields]
+    def measure_rare_shares(self, table: Any) -> Array:
+        """For each field, the share of the table's values that were rare or unseen in training."""
+        return self._encode(self.match(table))[1]
 
-    def _warn_of_strangers(self, data: Dataset) -> None:
+    def _warn_of_strangers(self, table: Table, rare_shares: Array) -> None:
         """A column of nothing but unseen values is more often a mistake than news."""
-        fields, starts, rows = self.fields, self.starts, data.rows
-        end = None if rows.is_grid else rows.offsets[_FEWEST_ROWS_TO_JUDGE]
-        head = rows.features[: end or _FEWEST_ROWS_TO_JUDGE]
-        n_rare = np.bincount(starts.searchsorted(head[np.isin(head, starts)]), None, len(fields))
-        suspects = [
-            place
-            for place in np.flatnonzero(n_rare >= _FEWEST_ROWS_TO_JUDGE)
-            if fields[place][1].rare_share < 0.5 and "." not in fields[place][0]
-        ]
-        shares = self.measure_rare_shares(data) if suspects else []
-        for place in suspects:
-            if shares[place] == 1:
+        shares = iter(rare_shares)
+        for name, column in self.columns.items():
+            are_strange = [next(shares) == 1 and f.rare_share < 0.5 for f in column.fields.values()]
+            if all(are_strange):
                 warnings.warn(
-                    f"{data.source} column {fields[place][0]!r}: every value is rare or unseen in "
-                    "training; check that they are written as they were there.",
+                    f"{table.source} column {name!r}: every value is rare or unseen in training; "
+                    "check that they are written as they were there.",
                     stacklevel=3,
                 )
 
-    def _encode(self, table: Table, labels: Any, weights: Any, seed: int | None) -> Dataset:
+    def _encode(self, table: Table, seed: int | None = None) -> tuple[Rows, Array]:
+        """The rows, and each field's share of rare entries. Training rows come with a `seed`."""
         cells = {name: table.cells(name) for name in self.columns}
-        starts = self.starts[:-1].astype(np.int32)
-        columns = self.columns.values()
-        is_grid = not any(column.is_list for column in columns)
-        shape = (table.n_rows if is_grid else 0, len(starts))
-        features = np.empty(shape, dtype=np.int32)
-        has_sizes = any(column.role == "value" for column in columns)
-        sizes = np.ones(shape, dtype=np.float32) if has_sizes else None
+        columns, starts = self.columns.values(), self.starts[:-1].astype(np.int32)
+        assembly: GridAssembly | SparseAssembly
+        if table.n_rows and any(column.is_list for column in columns):
+            assembly = SparseAssembly(starts)
+        else:
+            assembly = GridAssembly(table.n_rows, starts, any(c.role == "value" for c in columns))
 
-        def encode_block(start: int) -> Rows | None:
-            block = slice(start, start + _BLOCK_ROWS)
-            entries: list[Entries] = []
-            keys = mix(np.uint64(seed or 0), np.arange(len(cells), dtype=np.uint64) + (start << 16))
-            for (name, column), key in zip(self.columns.items(), keys.tolist(), strict=True):
-                training = None if seed is None else (table.n_rows, key)
+        def encode_block(start: int) -> Array:
+            block, entries = slice(start, start + _BLOCK_ROWS), []
+            for number, (name, column) in enumerate(self.columns.items()):
+                draw = (
+                    None if seed is None else Draw(table.n_rows, seed, start * len(cells) + number)
+                )
                 with table.blame(name, start):
-                    entries += column.encode(cells[name][block], training)
-            if not is_grid:
-                return _interleave(entries, starts)
-            np.add(np.stack([field.slots for field in entries]).T, starts, out=features[block])
-            for place, field in enumerate(entries):
-                if sizes is not None and field.sizes is not None:
-                    sizes[block, place] = field.sizes
-            return None
+                    entries += column.encode(cells[name][block], draw)
+            assembly.add(block, entries)
+            return np.array([(np.count_nonzero(f.slots == RARE), len(f.slots)) for f in entries])
 
-        blocks = self._map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table)
-        pieces = [piece for piece in blocks if piece is not None]
-        rows = _join(pieces) if pieces else Rows(features, sizes)
-        return replace(Dataset._labelled(rows, labels, weights), source=table.source)
+        counts = self._map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table)
+        n_rare, n_entries = sum(counts, np.zeros((len(starts), 2))).T
+        has_rare = [field.method != "hash" for _, field in self.fields]
+        return assembly.finish(), n_rare * has_rare / n_entries.clip(1)
 
     def _map(self, task: Callable[[T], U], items: Iterable[T], table: Table) -> list[U]:
         if table.n_rows < _FEWEST_ROWS_FOR_THREADS:
@@ -222,32 +213,8 @@ class Encoder:
             return list(pool.map(task, items))
 
 
-def _interleave(entries: list[Entries], starts: Array) -> Rows:
-    """The sparse rows that hold each field's entries in turn."""
-    n_singles = sum(field.lengths is None for field in entries)
-    lengths = n_singles + np.sum([f.lengths for f in entries if f.lengths is not None], axis=0)
-    offsets = running_total(lengths)
-    features, fields = (np.empty(offsets[-1], dtype=np.int32) for _ in range(2))
-    sizes, ends = np.ones(offsets[-1], dtype=np.float32), offsets[:-1]
-    for number, field in enumerate(entries):
-        places = ends
-        if field.lengths is not None:
-            shifts = ends - running_total(field.lengths)[:-1]
-            places = np.repeat(shifts, field.lengths) + np.arange(len(field.slots))
-        features[places], fields[places] = field.slots + starts[number], number
-        if field.sizes is not None:
-            sizes[places] = field.sizes
-        ends = ends + (1 if field.lengths is None else field.lengths)
-    return Rows(features, sizes, offsets, fields)
-
-
-def _join(pieces: list[Rows]) -> Rows:
-    lengths = np.concatenate([np.diff(piece.offsets) for piece in pieces])
-    features, sizes, fields = (
-        np.concatenate([getattr(piece, name) for piece in pieces])
-        for name in ("features", "values", "fields")
-    )
-    return Rows(features, sizes, running_total(lengths), fields, longest=int(lengths.max()))
+def _make_dataset(rows: Rows, table: Table, labels: Any, weights: Any = None) -> Dataset:
+    return replace(Dataset._labelled(rows, labels, weights), source=table.source)
 
 
 def _check_roles(roles: Mapping[Any, Role]) -> dict[str, Role]:

@@ -12,22 +12,24 @@ from ffm_gpu.backends import counter
 ABSENT = -1
 
 compiled = njit(cache=True, nogil=True)
+# For what runs once a cell: counting references to its arrays would cost more than its work.
+compiled_for_cells = njit(cache=True, nogil=True, _nrt=False, forceinline=True)
 
 _mix = njit(inline="always")(counter.mix)
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 
 
-@compiled
+@compiled_for_cells
 def integer_key(integer: int) -> Any:
     return _mix(np.uint64(0), np.uint64(integer))
 
 
-@compiled
+@compiled_for_cells
 def text_key(text: Array, start: int, stop: int) -> Any:
     """The key of the bytes' FNV-1a hash."""
     state = _FNV_START
     for place in range(start, stop):
-        state = (state ^ np.uint64(text[place])) * _FNV_PRIME
+        state = (state ^ np.uint64(text[np.uint64(place)])) * _FNV_PRIME
     return _mix(np.uint64(0), state)
 
 
@@ -35,7 +37,7 @@ def text_key(text: Array, start: int, stop: int) -> Any:
 def integer_keys(integers: Array) -> Array:
     keys = np.empty(len(integers), dtype=np.uint64)
     for row in range(len(integers)):
-        keys[row] = _mix(np.uint64(0), np.uint64(integers[row]))
+        keys[row] = integer_key(integers[row])
     return keys
 
 
@@ -76,7 +78,7 @@ class KeySet:
 
     @cached_property
     def _directory(self) -> tuple[Array, np.uint64]:
-        """Where the keys with each run of leading bits start. Keys are uniform, so few share one."""
+        """Where the keys with each prefix start. Keys are uniform, so few share a prefix."""
         n_bits = len(self).bit_length() + 1
         shift = np.uint64(64 - n_bits)
         starts = np.zeros(2**n_bits + 1, dtype=np.int32)

@@ -18,7 +18,10 @@ Role = Literal["category", "hash", "integer", "bins", "log", "value", "time", "l
 NUMBER_REMEDY = "write numbers as 1234.5"
 
 # Such as 1,5 and 1.234,50 and 1 234 and $12 and 15%; but not an IP address.
-_DIGITS = r"(\d+([.,]\d+)?|\d{1,3}([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?|\d{1,3}(\.\d{3})+,\d+|\d{1,3}(\.\d{3}){2})"
+_DIGITS = (
+    r"(\d+([.,]\d+)?|\d{1,3}([,' \x{a0}\x{202f}]\d{3})+([.,]\d+)?"
+    r"|\d{1,3}(\.\d{3})+,\d+|\d{1,3}(\.\d{3}){2})"
+)
 _FORMATTED_NUMBER = (
     rf"^\s*[-+(\x{{2212}}]?\p{{Sc}}?\s?-?{_DIGITS}[\s\x{{a0}}]?[%\p{{Sc}}]?[-)]?\s*$"
 )
@@ -36,11 +39,12 @@ _FEW_VALUES = 12  # So few serve as well as categories, whatever they mean.
 def choose_role(cells: pa.Array, values: Values) -> Role:
     """The role of a column of plain values. Text that hides numbers or dates is refused."""
     words, is_number = values.are(Kind.WORD), ~np.isnan(values.numbers)
-    if words.any() and arrow.is_text(cells.type):
+    n_words, n_numbers = np.count_nonzero(words), np.count_nonzero(is_number)
+    if n_words and arrow.is_text(cells.type):
         rows = np.flatnonzero(words)
         rows = rows[:: -(-len(rows) // _SAMPLE_SIZE)]
         sample = cells.take(arrow.from_numpy(rows))
-        if _match(sample, ISO_TIME).mean() > 0.5 and words.sum() > is_number.sum():
+        if _match(sample, ISO_TIME).mean() > 0.5 and n_words > n_numbers:
             return "time"
         for pattern, remedy in (
             (_FORMATTED_NUMBER, NUMBER_REMEDY),
@@ -51,7 +55,7 @@ def choose_role(cells: pa.Array, values: Values) -> Role:
                 remedy = f"{remedy}, or give the column the role 'category'"
                 raise CellError.at(cells, int(rows[first(matches)]), remedy)
 
-    if words.sum() >= is_number.sum() or count_distinct(values.keys[words]) > _MOST_STRAY_WORDS:
+    if n_words >= n_numbers or count_distinct(values.keys[words]) > _MOST_STRAY_WORDS:
         return "category"
     if (values.are(Kind.PADDED) | values.are(Kind.LONG)).any() or has_long_ids(values):
         return "category"

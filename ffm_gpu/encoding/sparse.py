@@ -21,15 +21,15 @@ class FieldMap:
             )
         self.fields = given.astype(np.int64)
 
-    def transform(self, matrix: Any, source: str) -> Dataset:
+    def transform(self, matrix: Any, labels: Any = None, weights: Any = None) -> Dataset:
         if not hasattr(matrix, "tocsr"):
             raise DataError(
-                f"{source} is a {type(matrix).__name__}, but fields is set; "
+                "X is not sparse, but fields is set; "
                 "pass a SciPy or CuPy sparse matrix, or leave fields out for a table."
             )
         if matrix.shape[1:] != self.fields.shape:
             raise DataError(
-                f"{source} has {matrix.shape[-1]} features, but fields has {len(self.fields)}; "
+                f"X has {matrix.shape[-1]} features, but fields has {len(self.fields)}; "
                 "give one field for each column."
             )
-        return replace(Dataset.from_csr(matrix, self.fields), source=source)
+        return replace(Dataset.from_csr(matrix, self.fields, labels, weights), source="X")

@@ -40,7 +40,7 @@ class Summary(list[FieldSummary]):
 def summarize(encoder: Encoder, bytes_per_feature: int, table: Any = None) -> Summary:
     unseen = [None] * len(encoder.fields)
     if table is not None:
-        unseen = encoder.measure_rare_shares(encoder.transform(table)).tolist()
+        unseen = encoder.measure_rare_shares(table).tolist()
     roles = [column.role for column in encoder.columns.values() for _ in column.fields]
     summary = Summary()
     for (name, field), role, share in zip(encoder.fields, roles, unseen, strict=True):

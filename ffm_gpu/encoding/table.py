@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ffm_gpu.arrays import as_array, move
+from ffm_gpu.arrays import Array, as_array, move
+from ffm_gpu.encoding import arrow
 from ffm_gpu.errors import DataError
 
 
@@ -35,7 +36,7 @@ class Table:
     n_rows: int
     source: str
     named: bool = True
-    first_row: int = 0  # What messages call it; 2 in a file with a header, as spreadsheets do.
+    is_text: bool = False  # It comes from a text file with a header, and has no types.
 
     @classmethod
     def of(cls, data: Any, source: str = "X") -> "Table":
@@ -97,7 +98,8 @@ class Table:
                 f"{source} has 0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
             )
         if np.ma.isMaskedArray(data):
-            array = np.where(np.ma.getmaskarray(data), None, array)
+            array = array.astype(object)
+            array[np.ma.getmaskarray(data)] = None
         columns = {str(place): column for place, column in enumerate(move(array, np).T)}
         return cls(columns, len(array), source, named=False)
 
@@ -108,6 +110,10 @@ class Table:
 
     def without(self, *names: str | None) -> "Table":
         return replace(self, columns={n: c for n, c in self.columns.items() if n not in names})
+
+    def select(self, mask: Array) -> "Table":
+        columns = {name: arrow.select(self.cells(name), mask) for name in self.columns}
+        return replace(self, columns=columns, n_rows=int(mask.sum()))
 
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self.columns]:
@@ -129,7 +135,8 @@ class Table:
             lacking = self.source if were_named else "the training data"
             message = f"Columns are matched by position, as there are no names in {lacking}."
             warnings.warn(message, stacklevel=2)
-        return replace(self, columns=dict(zip(names, self.columns.values(), strict=True)))
+        columns = dict(zip(names, self.columns.values(), strict=True))
+        return replace(self, columns=columns, named=True)
 
     @contextmanager
     def blame(self, name: str, start: int = 0) -> Iterator[None]:
@@ -137,7 +144,8 @@ class Table:
         try:
             yield
         except CellError as error:
-            row = "" if error.row is None else f" row {self.first_row + start + error.row},"
+            start += 2 * self.is_text  # As in a spreadsheet, whose row 1 is the header.
+            row = "" if error.row is None else f" row {start + error.row},"
             raise DataError(f"{self.source}{row} column {name!r}: {error}.") from None
 
 
@@ -145,6 +153,8 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
     """One column in Arrow. Objects of mixed types become text, which matches by value as well."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if type(column) is np.ndarray and column.ndim == 1 and column.dtype.kind in "iuf":
+        return arrow.from_numpy(column)
     if getattr(getattr(column, "dtype", None), "kind", None) == "c":
         raise CellError("Complex data not supported; split it into two columns")
     try:

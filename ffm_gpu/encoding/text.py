@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.encoding.keys import MISSING_KEY, compiled, integer_key, text_key, word_key
+from ffm_gpu.encoding.keys import (
+    MISSING_KEY,
+    compiled,
+    compiled_for_cells,
+    integer_key,
+    text_key,
+    word_key,
+)
 
 # What pandas reads as missing, and the marks of UCI's data sets and of SQL dumps.
 MISSING_WORDS = (
@@ -26,6 +33,7 @@ _SPECIAL_NUMBERS = np.array(list(_MEANINGS.values()))
 _MAY_BE_SPECIAL = np.isin(np.arange(4096), _SPECIAL_KEYS % np.uint64(4096))
 
 _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b" +-.09eE"
+_IS_IN_NUMERALS = np.isin(np.arange(256), list(b"+-.0123456789eE"))
 _INT64_MAX = 2**63 - 1
 
 
@@ -70,9 +78,15 @@ def scan(offsets: Array, text: Array) -> tuple[Array, Array, Array, Array]:
     return kinds, spellings, keys, numbers
 
 
-@compiled
+@compiled_for_cells
 def _read_numeral(text: Array, start: int, stop: int) -> tuple[Kind, Any]:
     """Match `[+-] digits [. digits] [e [+-] digits]`, and give an integer's value."""
+    may_match = True  # Most words end here, with no branch on their characters.
+    for place in range(start, stop):
+        may_match &= _IS_IN_NUMERALS[text[np.uint64(place)]]
+    if not may_match:
+        return Kind.WORD, 0
+
     first = _skip_sign(text, start, stop)
     point = end = _skip_digits(text, first, stop)
     n_digits, is_whole = point - first, point > first
@@ -92,7 +106,7 @@ def _read_numeral(text: Array, start: int, stop: int) -> tuple[Kind, Any]:
 
     integer = 0
     for place in range(first, point):
-        digit = np.int64(text[place]) - _ZERO
+        digit = int(text[place] - _ZERO)
         if place - first >= 18 and integer > (_INT64_MAX - digit) // 10:
             return Kind.LONG, 0
         integer = 10 * integer + digit
@@ -100,12 +114,12 @@ def _read_numeral(text: Array, start: int, stop: int) -> tuple[Kind, Any]:
     return kind, -integer if text[start] == _MINUS else integer
 
 
-@compiled
+@compiled_for_cells
 def _skip_sign(text: Array, place: int, stop: int) -> int:
     return place + 1 if place < stop and (text[place] == _PLUS or text[place] == _MINUS) else place
 
 
-@compiled
+@compiled_for_cells
 def _skip_digits(text: Array, place: int, stop: int) -> int:
     while place < stop and _ZERO <= text[place] <= _NINE:
         place += 1

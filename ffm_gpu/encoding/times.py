@@ -34,7 +34,7 @@ class Times:
 
     @classmethod
     def of(cls, cells: pa.Array, zone: str | None = None) -> "Times":
-        """Read times or ISO 8601 text. Those that have a time zone are shown in `zone`, if given."""
+        """Read times or ISO 8601 text. Any with a time zone are shown in `zone`, if given."""
         if arrow.is_time(cells.type):
             missing = arrow.nulls_of(cells)
             present = arrow.select(cells, ~missing)

@@ -87,8 +87,11 @@ class Values:
         """Whether `verbatim` tells some of these cells apart that would otherwise be one."""
         if self.spellings is None or not self._have_other_spellings().any():
             return False
-        numerals = ~np.isnan(self.numbers)
-        return count_distinct(self.verbatim().keys[numerals]) > count_distinct(self.keys[numerals])
+        rows = np.flatnonzero(self.kinds >= Kind.INTEGER.value)
+        numerals = Values(
+            self.kinds[rows], self.keys[rows], self.numbers[rows], self.spellings[rows]
+        )
+        return count_distinct(numerals.verbatim().keys) > count_distinct(numerals.keys)
 
     def _have_other_spellings(self) -> Array:
         return self.are(Kind.PADDED) | self.are(Kind.DECIMAL)

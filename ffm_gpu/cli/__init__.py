@@ -1,0 +1,31 @@
+"""The `ffm-gpu` program. See docs/command-line.md."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ffm_gpu.backends import open_backend
+from ffm_gpu.cli.parser import make_parser
+from ffm_gpu.errors import FFMError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(message)
+            options.device = open_backend(options.device, options.n_jobs).device
+            options.run(options)
+    except OSError as error:
+        _complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        return 1
+    except (FFMError, MemoryError) as error:
+        _complain(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _complain(message: object) -> None:
+    print(f"ffm-gpu: {message}", file=sys.stderr)

@@ -1,0 +1,126 @@
+"""The commands. Work on tables is imported only when it is needed, so libffm text starts fast."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ffm_gpu import metrics
+from ffm_gpu.arrays import Array
+from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
+from ffm_gpu.cli.reports import LossTable, print_measures, print_stop
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.formats.atomic import check_writable
+from ffm_gpu.formats.libffm import read_libffm, write_numbers
+from ffm_gpu.loading import read_saved
+from ffm_gpu.model import FFM
+from ffm_gpu.objective import to_unit_interval
+from ffm_gpu.plots import import_pyplot, plot_learning_curve
+from ffm_gpu.settings import check_integer
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
+
+
+def train(options: Namespace) -> None:
+    model_path = options.model or f"{Path(options.train).name}.model"
+    _check_output(model_path, options.train, options.valid)
+    settings = pick(options, MODEL_FLAGS)
+    # Bad flags should not wait for a long read.
+    FFM(1, 1, device="reference", **settings)
+    schedule = _plan_epochs(options)
+    if options.plot:
+        _check_plot(options.plot, model_path)
+    settings |= {"device": options.device, "n_jobs": options.n_jobs}
+
+    if options.label is None:
+        model = _train_on_text(options, settings, schedule)
+        model.save(model_path)
+    else:
+        from ffm_gpu.cli.tables import train_on_table
+
+        predictor = train_on_table(options, settings | schedule)
+        predictor.save(model_path)
+        model = predictor.model
+    if not options.quiet:
+        print_stop(model)
+    if options.plot:
+        figure = plot_learning_curve(model).figure
+        figure.savefig(options.plot)
+        import_pyplot().close(figure)
+
+
+def _plan_epochs(options: Namespace) -> dict[str, Any]:
+    if options.n_epochs is None:
+        return {}
+    n_epochs = check_integer("n_epochs", options.n_epochs)
+    return {"max_epochs" if options.auto_stop else "n_epochs": n_epochs}
+
+
+def _train_on_text(options: Namespace, settings: dict[str, Any], schedule: dict[str, Any]) -> FFM:
+    for name in pick(options, TABLE_FLAGS):
+        raise SettingError(f"{TABLE_FLAGS[name][0]} is for tables; pass --label COLUMN too.")
+
+    def read(path: str) -> Dataset:
+        remedy = "for a table, name the column to predict with --label"
+        return _read_text(path, options.n_jobs, remedy).to(options.device)
+
+    data, valid = read(options.train), read(options.valid) if options.valid else None
+    model = FFM.for_data(data, **settings)
+    table = None if options.quiet else LossTable(model.settings.loss == "logistic")
+    model.fit(data, eval_set=valid, callback=table, **schedule)
+    return model
+
+
+def predict(options: Namespace) -> None:
+    _check_output(options.output, options.test, options.model)
+    saved = read_saved(options.model, options.device, options.n_jobs)
+    if isinstance(saved, FFM) or saved.takes_matrices:
+        remedy = f"{options.model} was not trained on a table, so pass libffm text"
+        data = _read_text(options.test, options.n_jobs, remedy)
+        predictions = saved.predict(data)
+        measures = _measure_text(
+            data, predictions, saved if isinstance(saved, FFM) else saved.model
+        )
+    else:
+        from ffm_gpu.cli.tables import predict_table
+
+        predictions, measures = predict_table(saved, options)
+    write_numbers(predictions, options.output, options.n_jobs)
+    print_measures(measures)
+
+
+def _measure_text(data: Dataset, predictions: Array, model: FFM) -> dict[str, float]:
+    """One line, as libffm prints."""
+    if data.labels is None:
+        return {}
+    if model.settings.loss == "squared":
+        return {"rmse": metrics.rmse(data.labels, predictions)}
+    return {"log_loss": metrics.log_loss(to_unit_interval(data.labels, data.source), predictions)}
+
+
+def demo(options: Namespace) -> None:
+    from ffm_gpu.cli.tables import run_demo
+
+    run_demo(options)
+
+
+def _read_text(path: str, n_jobs: int | None, remedy_for_a_table: str) -> Dataset:
+    try:
+        return read_libffm(path, n_jobs)
+    except DataError:
+        if _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:]):
+            raise
+        raise DataError(f"{path} is not libffm text; {remedy_for_a_table}.") from None
+
+
+def _check_output(path: str, *inputs: str | None) -> None:
+    check_writable(path)
+    if Path(path).is_file() and Path(path).resolve() in [Path(i).resolve() for i in inputs if i]:
+        raise SettingError(f"{path} is an input and would be overwritten; name another output.")
+
+
+def _check_plot(path: str, model_path: str) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or path == model_path:
+        raise SettingError(f"--plot is {path!r}; name a new file that ends in .png, .svg or .pdf.")
+    check_writable(path)
+    import_pyplot()

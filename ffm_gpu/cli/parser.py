@@ -1,0 +1,72 @@
+"""The command line's grammar."""
+
+import argparse
+import codecs
+from typing import Any, NoReturn
+
+from ffm_gpu import __version__
+from ffm_gpu.cli import commands
+from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, Flags
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help.\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ffm-gpu", description="Field-aware Factorization Machines.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(run: Any, purpose: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(run.__name__, help=purpose, description=purpose)
+        command.set_defaults(run=run)
+        command.add_argument("--device", default="auto", help="auto, cuda, cuda:N or cpu")
+        command.add_argument("-s", dest="n_jobs", type=int, help="threads (default: all cores)")
+        return command
+
+    command = add_command(commands.train, "train a model on a table or on libffm text")
+    command.add_argument("train", metavar="TRAIN", help="libffm text, or a table with --label")
+    command.add_argument("model", metavar="MODEL", nargs="?", help="(default ./TRAIN.model)")
+    command.add_argument("-t", dest="n_epochs", type=int, help="epochs (default: stop early)")
+    command.add_argument("-p", dest="valid", metavar="FILE", help="rows to validate on")
+    command.add_argument("--auto-stop", action="store_true", help="stop early, by epoch -t at most")
+    command.add_argument("--quiet", action="store_true", help="print nothing")
+    command.add_argument("--plot", metavar="FILE", help="draw the learning curve, as PNG or SVG")
+    _add_flags(command, MODEL_FLAGS)
+    tables = _add_table_group(command)
+    tables.add_argument("--label", metavar="COLUMN", help="what to predict; makes TRAIN a table")
+    _add_flags(tables, TABLE_FLAGS)
+
+    command = add_command(commands.predict, "write one prediction a line, in the order of the rows")
+    for name in ("test", "model", "output"):
+        command.add_argument(name, metavar=name.upper())
+    tables = _add_table_group(command)
+    tables.add_argument("--label", metavar="COLUMN", help="to measure on (default: as in training)")
+
+    add_command(commands.demo, "train and score on a bundled table of flights")
+    return parser
+
+
+def _add_flags(group: Any, flags: Flags) -> None:
+    for name, (flag, details) in flags.items():
+        group.add_argument(flag, dest=name, **{"default": argparse.SUPPRESS, **details})
+
+
+def _add_table_group(command: argparse.ArgumentParser) -> Any:
+    group = command.add_argument_group("CSV, TSV and Parquet")
+    group.add_argument("--delimiter", type=_parse_delimiter, help="a character, or tab")
+    group.add_argument("--encoding", type=_parse_encoding, default="utf-8", help="(default utf-8)")
+    return group
+
+
+def _parse_delimiter(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
+
+
+def _parse_encoding(text: str) -> str:
+    try:
+        return codecs.lookup(text).name
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

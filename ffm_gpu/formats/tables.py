@@ -1,0 +1,92 @@
+"""Read CSV, TSV and Parquet files with Arrow."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import csv
+
+from ffm_gpu.encoding.table import Table
+from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.formats.atomic import PathLike
+
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_MOST_COLUMNS = 10_000
+_BLOCK_BYTES = 2**23
+_DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
+
+
+def read_table(path: PathLike, delimiter: str | None = None, encoding: str = "utf-8") -> Table:
+    """Read Parquet, or text with a header, as the name's ending says; CSV by default.
+
+    Text stays text. Inferred types could differ between two files, and would lose leading zeros
+    and the last digits of long ids; the encoder reads each cell by its value instead.
+    """
+    source = os.fspath(path)
+    suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
+    try:
+        if suffixes[-1] in _PARQUET_SUFFIXES:
+            return _read_parquet(source)
+        delimiter = delimiter or ("\t" if ".tsv" in suffixes[-2:] else ",")
+        return _read_text(source, _COMPRESSIONS.get(suffixes[-1]), delimiter, encoding)
+    except (pa.ArrowInvalid, UnicodeError, OSError) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise DataError(f"{source}: {_explain(error, encoding)}.") from None
+
+
+def _read_parquet(source: str) -> Table:
+    from pyarrow import parquet
+
+    with Path(source).open("rb") as file:
+        table = parquet.ParquetFile(file).read()
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    unnamed = [name for name in index if str(name).startswith("__index_level_")]
+    return Table.of(table, source).without(*unnamed)
+
+
+def _read_text(source: str, compression: str | None, delimiter: str, encoding: str) -> Table:
+    if len(delimiter.encode()) != 1 or delimiter in '"\r\n':
+        raise SettingError(f"--delimiter is {delimiter!r}; use one ASCII character, or tab.")
+    # The header is read as a row, so that one pass serves, and a pipe does too.
+    reading = csv.ReadOptions(
+        autogenerate_column_names=True, encoding=encoding, block_size=_BLOCK_BYTES
+    )
+    types = dict.fromkeys((f"f{place}" for place in range(_MOST_COLUMNS)), pa.string())
+
+    def parse(skips_blank_lines: bool) -> pa.Table:
+        parsing = csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=skips_blank_lines
+        )
+        with Path(source).open("rb") as file, pa.input_stream(file, compression) as stream:
+            return csv.read_csv(stream, reading, parsing, csv.ConvertOptions(column_types=types))
+
+    table = parse(skips_blank_lines=True)
+    names = [str(column[0].as_py()).strip() for column in table.columns]
+    if len(names) == 1:
+        if others := [shown for mark, shown in _DELIMITERS.items() if mark in names[0]]:
+            raise DataError(
+                f"{source} has the one column {names[0]!r:.60}; pass --delimiter {others[0]}."
+            )
+        if Path(source).is_file():  # Here a blank line is a row, whose one value is missing.
+            table = parse(skips_blank_lines=False)
+    # A column with no name is a data frame's index, or follows a trailing delimiter.
+    named = [place for place, name in enumerate(names) if name]
+    table = table.slice(1).select(named).rename_columns([names[place] for place in named])
+    return replace(Table.of(table, source), is_text=True)
+
+
+def _explain(error: Exception, encoding: str) -> str:
+    complaint = str(error).splitlines()[0].removeprefix("CSV parse error: ").rstrip(".")
+    if isinstance(error, UnicodeError) or "UTF8" in complaint or "\0" in complaint:
+        return f"it is not {encoding} text; pass its --encoding, such as cp1252 or utf-16"
+    if complaint.startswith("Empty CSV file"):
+        return "it has no rows; give it a header, and rows below that"
+    if complaint.startswith("Expected "):
+        return (
+            f"{complaint:.160}; make the header the first line, give every row as many cells, "
+            "and pass --delimiter if it is not the usual one"
+        )
+    return f"{complaint:.160}; pass a whole file whose name ends as its format does"
