@@ -27,7 +27,7 @@ from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import check_integer, check_number
 from ffm_gpu.training import Epoch
 
-_ENCODER_PARAMS = ("roles", "min_count", "n_bins", "hash_size", "n_jobs")
+_ENCODER_PARAMS = ("roles", "min_count", "n_bins", "n_coarse_bins", "hash_size", "n_jobs")
 _FIT_PARAMS = ("n_epochs", "max_epochs", "patience", "held_out", "verbose")
 _OWN_PARAMS = ("fields", "class_weight", "negative_sampling_rate", "callbacks")
 _UNSAVED_PARAMS = ("fields", "callbacks", "device", "n_jobs", "deterministic")

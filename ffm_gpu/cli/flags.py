@@ -42,6 +42,7 @@ TABLE_FLAGS: Flags = {
     ),
     "min_count": ("--min-count", {"type": int, "help": "rows a value needs for its own feature"}),
     "n_bins": ("--bins", {"type": int, "help": "the most bins in a column of numbers"}),
+    "n_coarse_bins": ("--coarse-bins", {"type": int, "help": "wide bins beside those; 0 for none"}),
     "hash_size": ("--hash-size", {"type": int, "help": "features of a hashed column"}),
     "class_weight": ("--class-weight", {"choices": ["balanced"], "help": "weigh classes alike"}),
     "negative_sampling_rate": (

@@ -16,6 +16,8 @@ class Entries(NamedTuple):
     """One field's entries in some rows."""
 
     slots: Array
+    n_rare: int  # of the `n_values` cells or list items that the entries stand for
+    n_values: int
     sizes: Array | None = None  # the entries' values; None where all are 1
     lengths: Array | None = None  # how many entries each row has; None for one a row
 

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from ffm_gpu.arrays import Array, first
 from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.assembly import Entries
-from ffm_gpu.encoding.fields import Draw, Field, Limits, Method
+from ffm_gpu.encoding.fields import Draw, Field, Method
 from ffm_gpu.encoding.keys import ABSENT
+from ffm_gpu.encoding.learning import Learner
 from ffm_gpu.encoding.roles import (
     NUMBER_REMEDY,
     Role,
@@ -26,8 +27,6 @@ from ffm_gpu.encoding.values import EXACT_FLOATS, Values
 from ffm_gpu.rows import running_total
 
 LIST_SEPARATOR = "|"
-
-_LARGEST_SIZE = 1e30
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,11 @@ class Column:
         cls,
         given: pa.Array | pa.ChunkedArray,
         role: Role | None,
-        labels: Array | None,
-        limits: Limits,
+        learner: Learner,
     ) -> "Column":
         cells = arrow.whole(given)
         if role == "time" or (role is None and arrow.is_time(cells.type)):
-            return cls._fit_times(Times.of(cells), labels, limits)
+            return cls._fit_times(Times.of(cells), learner)
         is_list = role == "list" or arrow.is_list(cells.type)
         values = _read_lists(cells)[0] if is_list else Values.of(cells)
         if role is None and is_list:
@@ -62,7 +60,7 @@ class Column:
         elif role is None:
             role = choose_role(cells, values)
             if role == "time":
-                return cls._fit_times(Times.of(cells), labels, limits)
+                return cls._fit_times(Times.of(cells), learner)
         elif is_list and role not in ("list", "category", "hash"):
             raise CellError(f"it holds lists, which the role {role!r} does not take")
         elif role in ("bins", "log", "value"):
@@ -77,42 +75,29 @@ class Column:
             has_words=bool(values.are(Kind.WORD).any()),
             has_long_ids=method in ("category", "hash", "integer") and has_long_ids(values),
         )
-        field = Field.fit(method, values.verbatim() if column.verbatim else values, labels, limits)
+        field = learner.fit(method, values.verbatim() if column.verbatim else values)
         return replace(column, fields={"": field})
 
     @classmethod
-    def _fit_times(cls, times: Times, labels: Array | None, limits: Limits) -> "Column":
+    def _fit_times(cls, times: Times, learner: Learner) -> "Column":
         fields = {
-            part: Field.fit(
-                "integer" if part == "day" else "category", times.part(part), labels, limits
-            )
+            part: learner.fit("integer" if part == "day" else "category", times.part(part))
             for part in times.varied_parts()
         }
         return cls("time", fields, zone=times.zone)
 
     def encode(self, given: pa.Array | pa.ChunkedArray, draw: Draw | None = None) -> list[Entries]:
         """The entries of each field. Training rows come with a `draw`."""
-        cells, lengths = arrow.whole(given), None
+        cells = arrow.whole(given)
         if self.role == "time":
             times = self._read_times(cells)
-            parts = [times.part(part) for part in self.fields]
-        else:
-            values, lengths = _read_lists(cells) if self.is_list else (Values.of(cells), None)
-            self._check(cells, values)
-            parts = [values.verbatim() if self.verbatim else values]
-
-        entries = []
-        for field, values in zip(self.fields.values(), parts, strict=True):
-            slots = field.find_slots(values)
-            if draw:
-                field.disguise(values, slots, draw)
-            sizes = field.find_sizes(values, slots)
-            if sizes is not None:
-                sizes = sizes.clip(-_LARGEST_SIZE, _LARGEST_SIZE)
-            elif lengths is not None:  # A list adds as much to a row's length as one value does.
-                sizes = np.repeat(lengths**-0.5, lengths)
-            entries.append(Entries(slots, sizes, lengths))
-        return entries
+            return [field.encode(times.part(part), draw) for part, field in self.fields.items()]
+        values, lengths = _read_lists(cells) if self.is_list else (Values.of(cells), None)
+        self._check(cells, values)
+        entries = self.fields[""].encode(values.verbatim() if self.verbatim else values, draw)
+        if lengths is not None:  # A list adds as much to a row's length as one value does.
+            entries = entries._replace(sizes=np.repeat(lengths**-0.5, lengths), lengths=lengths)
+        return [entries]
 
     def _read_times(self, cells: pa.Array) -> Times:
         times = Times.of(cells, self.zone)

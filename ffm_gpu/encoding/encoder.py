@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from ffm_gpu.arrays import Array
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding.assembly import GridAssembly, SparseAssembly
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.fields import RARE, Draw, Field, Limits
+from ffm_gpu.encoding.fields import Draw, Field
+from ffm_gpu.encoding.learning import Learner, Limits
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.smoothness import standardize
 from ffm_gpu.encoding.table import Table
@@ -50,11 +51,15 @@ class Encoder:
         - "time": a field each for the day, the month, the weekday and the hour.
         - "list": several categories a row, given as lists or as text such as "a|b".
         - "ignore".
-    min_count : int, default=10
-        A value is frequent if this many training rows hold it. Raise it to shrink the model, or if
-        validation loss turns up after one epoch.
+    min_count : int or "auto", default="auto"
+        A value is frequent if this many training rows hold it. Raise it to shrink the model.
+        "auto" is 3, or 10 from 250,000 rows on.
     n_bins : int, default=32
         The most quantile bins in a field. Small tables get fewer.
+    n_coarse_bins : int or "auto", default="auto"
+        Gives each number a second entry, in one of this many wide bins, so that neighbouring values
+        learn from each other. That helps small tables, but slows training; 0 turns it off.
+        "auto" is 8, or 0 from 250,000 rows on.
     hash_size : int, default=65536
     n_jobs : int, optional
         Threads; all cores by default. The result does not depend on it.
@@ -70,17 +75,14 @@ class Encoder:
     def __init__(
         self,
         roles: Mapping[Any, Role] | None = None,
-        min_count: int = 10,
+        min_count: int | Literal["auto"] = "auto",
         n_bins: int = 32,
+        n_coarse_bins: int | Literal["auto"] = "auto",
         hash_size: int = 2**16,
         n_jobs: int | None = None,
     ) -> None:
         self.roles = _check_roles({} if roles is None else roles)
-        self.limits = Limits(
-            check_integer("min_count", min_count),
-            check_integer("n_bins", n_bins, least=2),
-            check_integer("hash_size", hash_size, most=MAX_FEATURES),
-        )
+        self.limits = Limits(min_count, n_bins, n_coarse_bins, hash_size)
         self.n_jobs = n_jobs
         self.names: list[str] = []
         self.named = True
@@ -123,10 +125,11 @@ class Encoder:
             labels = standardize(
                 _make_dataset(Rows(np.empty((table.n_rows, 0))), table, labels).labels
             )
+        learner = Learner(self.limits, table.n_rows, labels)
 
         def fit_column(name: str) -> Column:
             with table.blame(name):
-                return Column.fit(table.cells(name), self.roles.get(name), labels, self.limits)
+                return Column.fit(table.cells(name), self.roles.get(name), learner)
 
         self.columns = dict(zip(names, self._map(fit_column, names, table), strict=True))
         self.names, self.named = list(table.columns), table.named
@@ -181,11 +184,14 @@ class Encoder:
                 )
 
     def _encode(self, table: Table, seed: int | None = None) -> tuple[Rows, Array]:
-        """The rows, and each field's share of rare entries. Training rows come with a `seed`."""
+        """The rows, and each field's share of rare values. Training rows come with a `seed`."""
         cells = {name: table.cells(name) for name in self.columns}
         columns, starts = self.columns.values(), self.starts[:-1].astype(np.int32)
+        has_several = any(c.is_list for c in columns) or any(
+            f.n_coarse_bins for _, f in self.fields
+        )
         assembly: GridAssembly | SparseAssembly
-        if table.n_rows and any(column.is_list for column in columns):
+        if table.n_rows and has_several:
             assembly = SparseAssembly(starts)
         else:
             assembly = GridAssembly(table.n_rows, starts, any(c.role == "value" for c in columns))
@@ -199,12 +205,11 @@ class Encoder:
                 with table.blame(name, start):
                     entries += column.encode(cells[name][block], draw)
             assembly.add(block, entries)
-            return np.array([(np.count_nonzero(f.slots == RARE), len(f.slots)) for f in entries])
+            return np.array([(field.n_rare, field.n_values) for field in entries])
 
         counts = self._map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table)
-        n_rare, n_entries = sum(counts, np.zeros((len(starts), 2))).T
-        has_rare = [field.method != "hash" for _, field in self.fields]
-        return assembly.finish(), n_rare * has_rare / n_entries.clip(1)
+        n_rare, n_values = sum(counts, np.zeros((len(starts), 2))).T
+        return assembly.finish(), n_rare / n_values.clip(1)
 
     def _map(self, task: Callable[[T], U], items: Iterable[T], table: Table) -> list[U]:
         if table.n_rows < _FEWEST_ROWS_FOR_THREADS:

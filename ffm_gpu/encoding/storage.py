@@ -29,14 +29,19 @@ def pack(encoder: Encoder) -> tuple[dict[str, Any], dict[str, Array]]:
     }
     return header, {
         "keys": np.concatenate([field.known.keys for field in fields]),
-        "edges": np.concatenate([field.edges for field in fields]),
+        "edges": np.concatenate([run for f in fields for run in (f.edges, f.coarse_edges)]),
     }
 
 
 def _pack_fields(column: Column) -> list[dict[str, Any]]:
     return [
-        {"part": part, "n_keys": len(field.known), "n_edges": len(field.edges)}
-        | {name: value for name, value in vars(field).items() if name not in ("known", "edges")}
+        {
+            "part": part,
+            "n_keys": len(field.known),
+            "n_edges": len(field.edges),
+            "n_coarse_edges": len(field.coarse_edges),
+            **{name: value for name, value in vars(field).items() if np.isscalar(value)},
+        }
         for part, field in column.fields.items()
     ]
 
@@ -50,7 +55,8 @@ def unpack(header: dict[str, Any], tensors: dict[str, Array], n_jobs: int | None
         name, fields = column.pop("name"), {}
         for field in map(dict, column.pop("fields")):
             part, known = field.pop("part"), KeySet(keys.take(field.pop("n_keys")))
-            fields[part] = Field(known=known, edges=edges.take(field.pop("n_edges")), **field)
+            runs = {kind: edges.take(field.pop(f"n_{kind}")) for kind in ("edges", "coarse_edges")}
+            fields[part] = Field(known=known, **runs, **field)
         encoder.columns[name] = _check_column(name, Column(fields=fields, **column))
     if keys.n_left or edges.n_left or not encoder.columns:
         raise ValueError("its encoder's columns do not match their tables")
