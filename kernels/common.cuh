@@ -37,6 +37,10 @@ __device__ __forceinline__ float dot(float4 a, float4 b) {
 __device__ __forceinline__ i64 grid_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ __forceinline__ i64 grid_threads() { return i64(gridDim.x) * blockDim.x; }
 
+// Where this block's run begins, when the blocks take equal runs of n items, and where it ends.
+__device__ __forceinline__ i64 block_begin(i64 n) { return n * blockIdx.x / gridDim.x; }
+__device__ __forceinline__ i64 block_end(i64 n) { return n * (blockIdx.x + 1) / gridDim.x; }
+
 // Gives every lane the sum over its warp.
 template <class Number>
 __device__ __forceinline__ Number warp_sum(Number share) {
@@ -47,10 +51,12 @@ __device__ __forceinline__ Number warp_sum(Number share) {
   return share;
 }
 
-// Gives every thread the sum over its block. A barrier must lie between two calls.
+// Gives every thread the sum over its block. Two calls with no barrier between them must differ
+// in the parity of `turn`.
 template <int THREADS, class Number>
-__device__ __forceinline__ Number block_sum(Number share) {
-  __shared__ Number warp_sums[THREADS / WARP];
+__device__ __forceinline__ Number block_sum(Number share, int turn) {
+  __shared__ Number buffers[2][THREADS / WARP];
+  Number* warp_sums = buffers[turn & 1];
   share = warp_sum(share);
   if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = share;
   __syncthreads();

@@ -1,7 +1,7 @@
 // A row with at most one entry per field, as one block sees it. The twin of sparse_row.cuh.
 #pragma once
 #include "rows.cuh"
-#include "step.cuh"
+#include "scatter.cuh"
 
 class Row {
   struct Entries {
@@ -9,11 +9,11 @@ class Row {
     float values[N_FIELDS];
     int slots[N_FIELDS];
   };
-  Entries& entries;
+  const Entries& entries;
 
-  __device__ static Entries& shared_entries() {
-    __shared__ Entries entries;
-    return entries;
+  __device__ static Entries* staged_rows() {
+    __shared__ Entries staged[STAGED_ROWS];
+    return staged;
   }
 
  public:
@@ -22,24 +22,34 @@ class Row {
     float4 a, b;
   };
 
-  // All threads of the block read the row into shared memory. `step` is null for scoring.
-  __device__ Row(const Rows& rows, i64 row, const Step* step) : entries(shared_entries()) {
-    for (int field = threadIdx.x; field < N_FIELDS; field += blockDim.x) {
-      const i64 entry = row * N_FIELDS + field;
+  // All threads of the block read the rows from `position` on into shared memory. An entry takes
+  // three loads in a chain, which several rows can wait for at once. `step` is null for scoring.
+  __device__ static void stage(const Rows& rows, i64 position, int n_rows, const Step* step) {
+#pragma unroll 1
+    for (int cell = threadIdx.x; cell < n_rows * N_FIELDS; cell += THREADS_PER_ROW) {
+      const int i = cell / N_FIELDS, field = cell % N_FIELDS;
+      const i64 entry = rows.row_at(position + i) * N_FIELDS + field;
       const int feature = rows.features[entry];
-      entries.features[field] = feature;
-      entries.values[field] = feature == HOLE ? 0 : rows.values ? rows.values[entry] : rows.unit;
-      if (step && feature != HOLE) entries.slots[field] = find_slot(*step, feature);
+      Entries& row = staged_rows()[i];
+      row.features[field] = feature;
+      row.values[field] = rows.values ? rows.values[entry] : rows.unit;
+      if (!step || feature == HOLE) continue;
+      row.slots[field] = Favourites::of_block().slot(*step, field, feature);
+      if (row.slots[field] == NO_SLOT) prefetch_squares(*step, feature);
     }
     __syncthreads();
   }
+
+  // Number `i` of the staged rows.
+  __device__ Row(const Rows&, int i) : entries(staged_rows()[i]) {}
 
   __device__ int n_fields() const { return N_FIELDS; }
 
   // Calls visit(entry, feature, value) for this thread's share of the entries.
   template <class Visit>
   __device__ void share_entries(Visit visit) const {
-    for (int field = threadIdx.x; field < N_FIELDS; field += blockDim.x) {
+#pragma unroll 1
+    for (int field = threadIdx.x; field < N_FIELDS; field += THREADS_PER_ROW) {
       const int feature = entries.features[field];
       if (feature != HOLE) visit(field, feature, entries.values[field]);
     }

@@ -3,10 +3,11 @@
 #include "common.cuh"
 
 constexpr int LINEAR_QUAD = N_FIELDS * VECTOR_QUADS;
+constexpr int USED_QUADS = LINEAR_QUAD + 1;
 
 // The index, in a table of quads, of quad number `quad` of a record.
-__device__ __forceinline__ i64 quad_at(i64 record, int quad) {
-  return record * RECORD_QUADS + quad;
+__device__ __forceinline__ u64 quad_at(unsigned record, unsigned quad) {
+  return u64(record) * RECORD_QUADS + quad;
 }
 
 // One thread's piece of a row: quad `quad` of the dot product between fields `a` and `b`.
@@ -28,12 +29,12 @@ __device__ constexpr int count_pieces(int n_fields) {
 // Finds piece number `index`, and says whether there is one. Each unordered pair of fields comes
 // once, a == b included: tile row r meets rows r, r + 1, ... round half of the circle.
 __device__ __forceinline__ bool find_piece(int index, int n_fields, Piece& piece) {
-  if (index >= count_pieces(n_fields)) return false;
-  const unsigned n = count_tile_rows(n_fields), pair = unsigned(index) / VECTOR_QUADS;
+  const unsigned n = count_tile_rows(max(n_fields, 1)), pair = unsigned(index) / VECTOR_QUADS;
   const unsigned tile = pair / (TILE * TILE), distance = tile / n, row = tile - distance * n;
   const unsigned column = row + distance < n ? row + distance : row + distance - n;
   piece.a = row * TILE + pair / TILE % TILE;
   piece.b = column * TILE + pair % TILE;
   piece.quad = unsigned(index) % VECTOR_QUADS;
-  return piece.a < n_fields && piece.b < n_fields && (distance > 0 || piece.a <= piece.b);
+  return index < count_pieces(n_fields) && piece.a < n_fields && piece.b < n_fields &&
+         (distance > 0 || piece.a <= piece.b);
 }

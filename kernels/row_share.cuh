@@ -19,11 +19,13 @@ constexpr int BLOCKS_PER_SM =
 // A thread issues the loads of its first KEPT_PIECES pieces together, and keeps their operands in
 // registers from the score to the gradient. Any further pieces it gathers a second time.
 class RowShare {
-  const Row& row;
+  const Row row;
+  const int number;
   Row::Operands kept[KEPT_PIECES];
 
   __device__ bool find(int turn, Piece& piece) const {
-    return find_piece(turn * THREADS_PER_ROW + threadIdx.x, row.n_fields(), piece) && row.has(piece);
+    const int index = turn * THREADS_PER_ROW + threadIdx.x;
+    return find_piece(index, row.n_fields(), piece) && row.has(piece);
   }
 
   __device__ int count_turns() const {
@@ -31,7 +33,8 @@ class RowShare {
   }
 
  public:
-  __device__ explicit RowShare(const Row& row) : row(row) {}
+  // Of that number among the rows that Row::stage has read.
+  __device__ RowShare(const Rows& rows, int number) : row(rows, number), number(number) {}
 
   // Gives every thread the row's score. Oracle: reference.score_row.
   __device__ float score(const float4* table, int n_features) {
@@ -52,7 +55,7 @@ class RowShare {
     for (int turn = KEPT_PIECES; turn < count_turns(); ++turn) {
       if (find(turn, piece)) sum += row.score(piece, row.gather(table, piece));
     }
-    return block_sum<THREADS_PER_ROW>(sum);
+    return block_sum<THREADS_PER_ROW>(sum, number);
   }
 
   // After `score`: hands in the gradient, given the loss's derivative by the score.

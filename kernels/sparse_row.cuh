@@ -5,19 +5,20 @@
 // field f, in registers. Shared memory holds only where the runs start: a row may be of any size.
 #pragma once
 #include "rows.cuh"
-#include "step.cuh"
+#include "scatter.cuh"
 
 class Row {
   struct Runs {
+    i64 first_entry;
     int count;
     int starts[N_FIELDS + 1];
     int fields[N_FIELDS];
   };
-  Runs& runs;
+  const Runs& runs;
   const int* features;
   const float* values;
 
-  __device__ static Runs& shared_runs() {
+  __device__ static Runs& staged_runs() {
     __shared__ Runs runs;
     return runs;
   }
@@ -85,12 +86,12 @@ class Row {
     float4 a, b;
   };
 
-  // All threads of the block arrive; the first warp finds the runs.
-  __device__ Row(const Rows& rows, i64 row, const Step*) : runs(shared_runs()) {
-    const i64 first = rows.offsets[row];
-    features = rows.features + first;
-    values = rows.values + first;
+  // All threads of the block arrive; the first warp finds the runs of the one row at `position`.
+  __device__ static void stage(const Rows& rows, i64 position, int, const Step*) {
+    static_assert(STAGED_ROWS == 1);
     if (threadIdx.x < WARP) {
+      Runs& runs = staged_runs();
+      const i64 row = rows.row_at(position), first = rows.offsets[row];
       const int* fields = rows.fields + first;
       const int n_entries = int(rows.offsets[row + 1] - first), lane = threadIdx.x;
       int n_runs = 0;
@@ -105,12 +106,19 @@ class Row {
         n_runs += __popc(starters);
       }
       if (lane == 0) {
+        runs.first_entry = first;
         runs.count = n_runs;
         runs.starts[n_runs] = n_entries;
       }
     }
     __syncthreads();
   }
+
+  // The staged row.
+  __device__ Row(const Rows& rows, int)
+      : runs(staged_runs()),
+        features(rows.features + runs.first_entry),
+        values(rows.values + runs.first_entry) {}
 
   __device__ int n_fields() const { return runs.count; }
 

@@ -1,8 +1,6 @@
 // The last phase of a step: SGD or AdaGrad on the summed gradients.
 #pragma once
-#include "step.cuh"
-
-constexpr int USED_QUADS = LINEAR_QUAD + 1;
+#include "favourites.cuh"
 
 constexpr int MAX_SLOTS_PER_TURN = 128;
 
@@ -11,9 +9,8 @@ constexpr int MAX_SLOTS_PER_TURN = 128;
 __device__ __forceinline__ void apply_slots(const Step& step) {
   __shared__ int features[MAX_SLOTS_PER_TURN];
   __shared__ Claim claims[MAX_SLOTS_PER_TURN];
-  const i64 n_filled = step.counters->n_filled;
-  const i64 end = n_filled * (blockIdx.x + 1) / gridDim.x;
-  for (i64 first = n_filled * blockIdx.x / gridDim.x; first < end; first += MAX_SLOTS_PER_TURN) {
+  const i64 n_filled = step.counters->n_filled, end = block_end(n_filled);
+  for (i64 first = block_begin(n_filled); first < end; first += MAX_SLOTS_PER_TURN) {
     const int n_slots = min(MAX_SLOTS_PER_TURN, int(end - first));
     for (int i = threadIdx.x; i < n_slots; i += blockDim.x) {
       features[i] = step.owners[first + i];
@@ -43,6 +40,7 @@ __device__ __forceinline__ void apply_slots(const Step& step) {
 // One block adds the partials up, in a fixed order, for the bias and the running loss.
 template <int THREADS>
 __device__ __forceinline__ void apply_partials(const Step& step, int n_partials, i64 n_rows) {
+  Favourites::clear_ballots(step);
   double loss = 0, slope = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < n_partials; i += THREADS) {
@@ -50,9 +48,8 @@ __device__ __forceinline__ void apply_partials(const Step& step, int n_partials,
     loss += partial.loss;
     slope += partial.slope;
   }
-  loss = block_sum<THREADS>(loss);
-  __syncthreads();
-  slope = block_sum<THREADS>(slope);
+  loss = block_sum<THREADS>(loss, 0);
+  slope = block_sum<THREADS>(slope, 1);
   if (threadIdx.x != 0) return;
   *step.loss += loss;
   if (!step.linear) return;

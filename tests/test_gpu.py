@@ -20,6 +20,10 @@ from tests.emulator.arrays import events
 from tests.samples import ROW, click_data, clicks, randomize
 
 
+def is_real():
+    return import_cupy().__name__ == "cupy"
+
+
 class Foreign:
     """An array of some other library, which offers only DLPack."""
 
@@ -82,13 +86,27 @@ def test_the_host_neither_waits_nor_sends_inside_an_epoch(emulated_gpu, monkeypa
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_deterministic_runs_agree_bit_for_bit(gpu, kind):
-    n_rows = 300 if import_cupy().__name__ != "cupy" else 5000
+    n_rows = 5000 if is_real() else 300
     problem = Problem.draw(0, Layout(3, 20, 4), kind, n_rows, weighted=True)
     backend = backends.open_backend(gpu, deterministic=True)
     rule = replace(ADAGRAD, batch_size=n_rows // 2)
     for first, second in zip(*(problem.train(backend, rule) for _ in range(2)), strict=True):
         assert_array_equal(first, second)
     assert_agrees(backend, problem, rule, n_epochs=1)
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "sgd"])
+def test_a_batch_that_fills_the_device_matches_the_cpu(gpu, optimizer):
+    """Only such a batch has favourites, hot copies and more claims than a block can hold."""
+    n_rows, n_fields = (70_000, 39) if is_real() else (7_000, 3)
+    problem = Problem.draw(0, Layout(n_fields, n_rows * n_fields // 3, 4), "holes", n_rows)
+    rng, features = np.random.default_rng(0), problem.rows.features
+    hot = rng.random(features.shape) < 0.3
+    features[hot] = (rng.zipf(2, features.shape) % 50 + 10 * np.arange(n_fields))[hot]
+    rule = replace(ADAGRAD, optimizer=optimizer, batch_size=n_rows - 3)
+    on_gpu, on_cpu = (problem.train(backends.open_backend(each), rule, 2) for each in (gpu, "cpu"))
+    for actual, expected in zip(on_gpu, on_cpu, strict=True):
+        assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_the_callers_device_stays_current(emulated_gpu):

@@ -1,5 +1,7 @@
 """The benchmark of `python -m bench` on ctr-39, cut to a few minutes."""
 
+import sys
+import time
 from typing import Any
 
 from bench import report
@@ -19,4 +21,8 @@ def measure() -> dict[str, Any]:
         threads=(count_threads(None),),
         budget=_SECONDS,
     )
-    return report.summarise(run(plan))
+    results = []
+    for result in run(plan):
+        results.append(result)
+        print(time.strftime("%X"), result, file=sys.stderr)
+    return report.summarise(results)

@@ -17,8 +17,9 @@ from ffm_gpu.backends.cuda import backend as cuda
 from ffm_gpu.backends.cuda.variants import RowTuning, Tuning
 
 ALTERNATIVES: dict[str, tuple[Any, ...]] = {
-    "score": (RowTuning(2, 128, 1280, 256), RowTuning(1, 64, 1536, 32)),
-    "train": (RowTuning(2, 128, 1280, 32), RowTuning(3, 320, 960, 32), RowTuning(4, 256, 896, 8)),
+    "score": (RowTuning(4, 224, 896, 8),),
+    "train": (RowTuning(2, 448, 1344, 1), RowTuning(4, 256, 896, 8)),
+    "favourite_bytes": (0,),
     "flat_blocks_per_sm": (2, 8),
     "hot_copies": (1, 16),
     "hot_bytes": (1 << 19,),

@@ -26,6 +26,10 @@ double sqrt(double);
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
 T min(T a, T b) {
   return a < b ? a : b;
 }
@@ -59,6 +63,9 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline int atomicAdd(int* sum, int term) {
   emulator::yield();
   return (*sum += term) - term;
+}
+inline void atomicMax(unsigned long long* most, unsigned long long bid) {
+  if (bid > *most) *most = bid;
 }
 inline void atomicAdd(float* sum, float term) { *sum += term; }
 inline void atomicAdd(double* sum, double term) { *sum += term; }

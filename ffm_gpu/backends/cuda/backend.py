@@ -104,7 +104,12 @@ class CudaBackend:
         constants = define_scoring(layout, not rows.is_grid, self._tuning)
         scores = self.xp.empty(n_rows, dtype=self.dtype)
         load_kernel(self.xp, "score.cu", "score", tuple(constants.items()))(
-            (min(n_rows, self._n_sms * self._tuning.score.blocks_per_sm),),
+            (
+                min(
+                    n_rows,
+                    self._tuning.score.count_blocks(self._n_sms, constants["THREADS_PER_ROW"]),
+                ),
+            ),
             (constants["THREADS_PER_ROW"],),
             (pack_rows(rows, order), n_rows, weights.table, np.int32(layout.n_features), scores),
         )
@@ -130,7 +135,7 @@ class CudaBackend:
             return loss
         claiming = self._per_entry(rows, batch_size)
         updating = self._flat(n_slots * layout.width // QUAD)
-        n_blocks = min(batch_size, self._n_sms * self._tuning.train.blocks_per_sm)
+        n_blocks = min(batch_size, self._tuning.train.count_blocks(self._n_sms, *row_threads))
         n_partials = np.int32(n_blocks)
         for first in range(0, n_rows, batch_size):
             n_batch_rows = min(batch_size, n_rows - first)
@@ -144,7 +149,7 @@ class CudaBackend:
         if kept is not None and kept.layout == layout and kept.n_slots >= n_slots:
             return kept
         kept = self._workspace = None  # Frees the old one first.
-        max_blocks = self._n_sms * self._tuning.train.blocks_per_sm
+        max_blocks = self._tuning.train.count_blocks(self._n_sms)
         self._workspace = Workspace(
             self.xp, layout, n_slots, max_blocks, self._deterministic, self._tuning
         )

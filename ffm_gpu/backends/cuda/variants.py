@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ffm_gpu.backends.contract import QUAD, Layout
 
+_MAX_SM_BLOCKS = 32
+
 WARP = 32
 FLAT_THREADS = 256
 """The block size of the kernels that do not take a row per block."""
@@ -16,16 +18,21 @@ class RowTuning:
     kept_pieces: int  # whose loads a thread issues together, and holds in registers
     max_threads: int
     threads_per_sm: int  # bounds a thread's registers, to 65,536 over this
-    blocks_per_sm: int  # launched; several waves of them share the rows
+    n_waves: int  # of as many blocks as fit on the device
+
+    def count_blocks(self, n_sms: int, threads_per_row: int = WARP) -> int:
+        """The most blocks to launch."""
+        return n_sms * self.n_waves * min(_MAX_SM_BLOCKS, self.threads_per_sm // threads_per_row)
 
 
 @dataclass(frozen=True)
 class Tuning:
     """Launch settings. They change speed alone; `python -m bench.gpu` sweeps them."""
 
-    score: RowTuning = RowTuning(1, 64, 1536, 256)
-    train: RowTuning = RowTuning(4, 256, 896, 32)
+    score: RowTuning = RowTuning(2, 64, 1280, 8)
+    train: RowTuning = RowTuning(4, 256, 896, 2)
     flat_blocks_per_sm: int = 4  # launched by the kernels that are not one block per row
+    favourite_bytes: int = 26_000  # of shared memory, that a block may sum favourites in
     hot_copies: int = 8
     hot_bytes: int = 4 << 20  # for all hot features' copies, which must stay in the L2 cache
     sample_rows: int = 2048  # of a batch, in which hot features are looked for
@@ -55,6 +62,8 @@ def _define(
     # A sparse piece loops over entries, which gives it loads enough in flight.
     most_kept = 1 if sparse else row.kept_pieces
     threads = min(ceil_div(n_pieces, most_kept * WARP) * WARP, row.max_threads)
+    # Which feature becomes a favourite is a race, and so is the rounding that follows from it.
+    favourites_fit = 4 * layout.n_fields * layout.width <= tuning.favourite_bytes
     return {
         "N_FIELDS": layout.n_fields,
         "VECTOR_QUADS": vector_quads,
@@ -65,6 +74,8 @@ def _define(
         "THREADS_PER_ROW": threads,
         "KEPT_PIECES": min(ceil_div(n_pieces, threads), most_kept),
         "THREADS_PER_SM": row.threads_per_sm,
+        "FAVOURITES": int(favourites_fit and not (sparse or deterministic)),
+        "STAGED_ROWS": 1 if sparse else max(1, threads // layout.n_fields),
         "HOT_COPIES": tuning.hot_copies,
         "SAMPLE_ROWS": tuning.sample_rows,
         "FLAT_THREADS": FLAT_THREADS,

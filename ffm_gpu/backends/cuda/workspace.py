@@ -34,6 +34,7 @@ class Workspace:
         self._owners = xp.empty(n_slots, dtype=np.int32)
         self._claims = xp.zeros((layout.n_features, 4), dtype=np.int32)
         self._counters = xp.zeros(3, dtype=np.int32)
+        self._ballots = xp.zeros(layout.n_fields, dtype=np.uint64)
         self._partials = xp.empty((n_blocks, 2), dtype=np.float64)
 
     def pack_step(
@@ -54,6 +55,7 @@ class Workspace:
             owners=self._owners,
             slots=self._slots,
             counters=self._counters,
+            ballots=self._ballots,
             partials=self._partials,
             loss=loss,
             n_features=np.int32(self.layout.n_features),

@@ -1,0 +1,34 @@
+// Where one use of a weight sends its gradient.
+#pragma once
+#include "favourites.cuh"
+
+// A feature without a slot will need its squares, which are in no cache, while its block waits.
+__device__ __forceinline__ void prefetch_squares(const Step& step, int feature) {
+  constexpr int LINE_QUADS = 8;
+  for (int quad = 0; step.squares && quad < RECORD_QUADS; quad += LINE_QUADS) {
+    asm("prefetch.global.L2 [%0];" ::"l"(step.squares + quad_at(feature, quad)));
+  }
+}
+
+// Hands in one use of a quad, whose value is `weights`.
+__device__ __forceinline__ void scatter(const Step& step, int feature, int slot, int quad,
+                                        float4 weights, float4 gradient) {
+  if (slot == NO_SLOT) {
+    descend(step, feature, quad, {weights, load_state(step, feature, quad).squares}, gradient, 1);
+  } else if (FAVOURITES && slot < NO_SLOT) {
+    Favourites::of_block().add(slot, quad, gradient);
+  } else {
+    add_to_slot(step.slots, slot, quad, gradient);
+  }
+}
+
+// Hands in an entry's linear weight. The claim of a feature without a slot ends here; a thread
+// that looks it up afterwards still finds NO_SLOT.
+__device__ __forceinline__ void scatter_linear(const Step& step, int feature, int slot,
+                                               float pull) {
+  if (slot == NO_SLOT) step.claims[feature] = Claim{};
+  if (!step.linear) return;
+  const float4 weights = step.table[quad_at(feature, LINEAR_QUAD)];
+  const float4 gradient = make_float4(pull + step.l2 * weights.x, 0, 0, 0);
+  scatter(step, feature, slot, LINEAR_QUAD, weights, gradient);
+}
