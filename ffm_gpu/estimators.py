@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from ffm_gpu.arrays import Array, as_array, move
 from ffm_gpu.backends.contract import Optimizer
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary
@@ -71,6 +72,7 @@ class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(self.random_state, np.random.RandomState):
             params["random_state"] = self.random_state.randint(2**31 - 1)
         train = _make_sample(X, y, sample_weight)
+        _refuse_leak(train, self.roles)
         valid = None if eval_set is None else _make_eval_sample(eval_set)
         return self._adopt(Predictor.fit(train, valid, params, is_classifier(self)))
 
@@ -227,6 +229,14 @@ def _make_sample(X: Any, y: Any, weights: Any = None, *, source: str = "X") -> S
         )
     table = Table({name: labels}, n_rows, "y" if source == "X" else source)
     return Sample(rows, Labels(table, name), weights)
+
+
+def _refuse_leak(sample: Sample, roles: Any) -> None:
+    """A model that was given its label as a column validates perfectly, and predicts nothing."""
+    rows, labels, name = sample.rows, sample.labels.table, sample.labels.name
+    is_input = isinstance(rows, Table) and name in rows.columns and name not in (roles or ())
+    if is_input and arrow.whole(rows.cells(name)).equals(arrow.whole(labels.cells(name))):
+        raise DataError(f"X column {name!r} is the label itself; drop it from X.")
 
 
 def _make_eval_sample(eval_set: Any) -> Sample:

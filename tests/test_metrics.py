@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ffm_gpu import DataError
-from ffm_gpu.metrics import auc, log_loss
+from ffm_gpu.metrics import auc, log_loss, measure, ratio, rmse
 
 
 def test_log_loss():
@@ -14,8 +14,31 @@ def test_auc_counts_ties_half():
     assert auc([0, 1, 0, 1], [0.1, 0.4, 0.4, 0.9]) == 3.5 / 4
 
 
+def test_rmse_and_ratio():
+    assert rmse([1, 5], [4, 9]) == pytest.approx(12.5**0.5)
+    assert ratio([0, 1, 0, 1], [0.5, 1, 0.5, 1]) == 1.5
+
+
+@pytest.mark.parametrize("metric", [log_loss, auc, rmse, ratio])
+def test_a_weight_counts_as_repeats(metric):
+    labels, predictions, weights = [0, 1, 0.3, 1], [0.5, 0.4, 0.2, 0.9], [2, 3, 1, 0]
+    repeated = metric(np.repeat(labels, weights), np.repeat(predictions, weights))
+    assert metric(labels, predictions, weights) == pytest.approx(repeated)
+
+
+def test_an_undefined_measure_is_nan_among_the_others():
+    expected = {"log_loss": np.log(2), "auc": np.nan, "ratio": np.nan}
+    assert measure([-1], [0.5], None, are_classes=True) == pytest.approx(expected, nan_ok=True)
+
+
 def test_what_cannot_be_measured_is_refused():
     with pytest.raises(DataError, match="one class"):
         auc([1, 1], [0.2, 0.3])
     with pytest.raises(DataError, match="one of each"):
         log_loss([1, 0], [0.5])
+    with pytest.raises(DataError, match="not logits"):
+        log_loss([1, 0], [2.5, -1])
+    with pytest.raises(DataError, match="not finite"):
+        rmse([1, np.nan], [1, 1])
+    with pytest.raises(DataError, match="weight of 0 or more"):
+        rmse([1, 2], [1, 1], [2, -1])

@@ -57,8 +57,8 @@ def _plan_epochs(options: Namespace) -> dict[str, Any]:
 
 
 def _train_on_text(options: Namespace, settings: dict[str, Any], schedule: dict[str, Any]) -> FFM:
-    for name in pick(options, TABLE_FLAGS):
-        raise SettingError(f"{TABLE_FLAGS[name][0]} is for tables; pass --label COLUMN too.")
+    if misplaced := [TABLE_FLAGS[name][0] for name in pick(options, TABLE_FLAGS)]:
+        raise SettingError(f"{misplaced[0]} is for tables; pass --label COLUMN too.")
 
     def read(path: str) -> Dataset:
         remedy = "for a table, name the column to predict with --label"

@@ -14,7 +14,7 @@ from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.flights import split_flights
-from ffm_gpu.formats.tables import read_table
+from ffm_gpu.formats.tables import drop_empty_rows, read_table
 from ffm_gpu.labels import Labels
 from ffm_gpu.predictor import Predictor, Sample
 
@@ -31,7 +31,7 @@ def train_on_table(options: Namespace, params: dict[str, Any]) -> Predictor:
         Encoder(params["roles"])  # A bad role should not wait for a long read.
 
     def read(path: str, needs_weights: bool) -> Sample:
-        table = read_table(path, options.delimiter, options.encoding)
+        table = drop_empty_rows(read_table(path, options.delimiter, options.encoding))
         table.require([label])
         weights = None
         if weight and (needs_weights or weight in table.columns):

@@ -1,15 +1,13 @@
 """Put the fields' entries side by side as rows, a block of rows at a time."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.encoding.keys import compiled
 from ffm_gpu.rows import Rows, running_total
-
-_TILE_ROWS = 64
 
 
 class Entries(NamedTuple):
@@ -44,39 +42,51 @@ class GridAssembly:
 
 @compiled
 def _transpose(slots: Array, starts: Array, features: Array) -> None:
-    """`features[:] = slots.T + starts`, in tiles that stay in the cache."""
-    n_fields, n_rows = slots.shape
-    for tile in range(0, n_rows, _TILE_ROWS):
-        for field in range(n_fields):
-            for row in range(tile, min(tile + _TILE_ROWS, n_rows)):
-                features[row, field] = slots[field, row] + starts[field]
+    """`features[:] = slots.T + starts`, written in order, which NumPy does not do."""
+    for row in range(slots.shape[1]):
+        for field in range(slots.shape[0]):
+            features[row, field] = slots[field, row] + starts[field]
 
 
 class SparseAssembly:
-    """Like `GridAssembly`, for where some field has lists. It needs at least one row."""
+    """Like `GridAssembly`, for where some field has several entries a row."""
 
     def __init__(self, starts: Array) -> None:
         self._starts = starts
         self._blocks: dict[int, tuple[Array, ...]] = {}
 
     def add(self, block: slice, entries: Sequence[Entries]) -> None:
-        counts: list[Any] = [1 if field.lengths is None else field.lengths for field in entries]
-        lengths = sum(counts)
-        offsets = running_total(lengths)
-        features, fields = (np.empty(offsets[-1], dtype=np.int32) for _ in range(2))
-        sizes, next_free = np.ones(offsets[-1], dtype=np.float32), offsets[:-1]
-        for number, (field, count) in enumerate(zip(entries, counts, strict=True)):
-            places = next_free
+        n_rows = next(len(field.lengths) for field in entries if field.lengths is not None)
+        bounds = running_total(np.array([len(field.slots) for field in entries]))
+        lengths = np.ones((len(entries), n_rows), dtype=np.int32)
+        sizes = np.ones(bounds[-1], dtype=np.float32)
+        for place, field in enumerate(entries):
             if field.lengths is not None:
-                shifts = next_free - running_total(count)[:-1]
-                places = np.repeat(shifts, count) + np.arange(len(field.slots))
-            features[places], fields[places] = field.slots + self._starts[number], number
+                lengths[place] = field.lengths
             if field.sizes is not None:
-                sizes[places] = field.sizes
-            next_free = next_free + count
-        self._blocks[block.start] = lengths, features, sizes, fields
+                sizes[bounds[place] : bounds[place + 1]] = field.sizes
+        slots = np.concatenate([field.slots for field in entries])
+        by_row = _interleave(slots, sizes, lengths, bounds[:-1], self._starts)
+        self._blocks[block.start] = lengths.sum(axis=0), *by_row
 
     def finish(self) -> Rows:
         blocks = (self._blocks[start] for start in sorted(self._blocks))
         lengths, features, sizes, fields = map(np.concatenate, zip(*blocks, strict=True))
         return Rows(features, sizes, running_total(lengths), fields, longest=int(lengths.max()))
+
+
+@compiled
+def _interleave(
+    slots: Array, sizes: Array, lengths: Array, cursors: Array, starts: Array
+) -> tuple[Array, Array, Array]:
+    """The features, sizes and fields by row, of entries that lie by field from `cursors` on."""
+    features, new_sizes, fields = np.empty_like(slots), np.empty_like(sizes), np.empty_like(slots)
+    end = 0
+    for row in range(lengths.shape[1]):
+        for field in range(lengths.shape[0]):
+            for entry in range(cursors[field], cursors[field] + lengths[field, row]):
+                features[end], new_sizes[end] = slots[entry] + starts[field], sizes[entry]
+                fields[end] = field
+                end += 1
+            cursors[field] += lengths[field, row]
+    return features, new_sizes, fields

@@ -14,16 +14,16 @@ def quantile_edges(numbers: Array, counts: Array, n_bins: int) -> Array:
     A number that would fill several bins takes one, and leaves the rest to the others. An edge lies
     midway between two numbers, so that rounding either of them does not change its bin.
     """
-    lasts = np.arange(len(numbers) - 1)
+    firsts = np.arange(1, len(numbers))
     if len(numbers) > n_bins:
         largest = np.sort(counts)[::-1][:n_bins]
         rests = counts.sum() - (largest.cumsum() - largest)
         size = (rests / np.arange(n_bins, 0, -1)).min()
         counts = np.minimum(counts, size)
-        bins = (counts.cumsum() - counts / 2) // size
-        lasts = np.flatnonzero(np.diff(bins))
-    halves = numbers.clip(-_LARGEST, _LARGEST) / 2
-    return np.unique(halves[lasts] + halves[lasts + 1])
+        firsts = (counts.cumsum() - counts / 2).searchsorted(size * np.arange(1, n_bins))
+        firsts = firsts[firsts < len(numbers)]
+    below, above = (numbers[places].clip(-_LARGEST, _LARGEST) for places in (firsts - 1, firsts))
+    return np.unique(below / 2 + above / 2)
 
 
 def log_edges(numbers: Array, counts: Array, min_count: int) -> Array:
@@ -47,13 +47,17 @@ def log_edges(numbers: Array, counts: Array, min_count: int) -> Array:
 
 @compiled
 def find_bins(edges: Array, numbers: Array) -> Array:
-    """Each number's bin plus 1, and 0 for NaN. The search has no branch to mispredict."""
-    slots = np.empty(len(numbers), dtype=np.int32)
+    """Each number's bin plus 1, and 0 for NaN.
+
+    All numbers take each step of a binary search together, so that no step waits for another.
+    """
+    slots, size = np.zeros(len(numbers), dtype=np.int32), len(edges) + 1
+    while size > 1:
+        half = size // 2
+        middles = edges[half - 1 :]
+        for row in range(len(numbers)):
+            slots[row] += half * (middles[np.uint32(slots[row])] <= numbers[row])
+        size -= half
     for row in range(len(numbers)):
-        number, low, size = numbers[row], 0, len(edges) + 1
-        while size > 1:
-            half = size // 2
-            low += half * (edges[low + half - 1] <= number)
-            size -= half
-        slots[row] = 0 if np.isnan(number) else low + 1
+        slots[row] += not np.isnan(numbers[row])
     return slots

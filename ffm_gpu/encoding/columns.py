@@ -52,7 +52,7 @@ class Column:
         if role == "time" or (role is None and arrow.is_time(cells.type)):
             return cls._fit_times(Times.of(cells), learner)
         is_list = role == "list" or arrow.is_list(cells.type)
-        values = _read_lists(cells)[0] if is_list else Values.of(cells)
+        values, lengths = _read_lists(cells) if is_list else (Values.of(cells), None)
         if role is None and is_list:
             role = "list"
         elif role is None and pa.types.is_dictionary(given.type):
@@ -75,7 +75,7 @@ class Column:
             has_words=bool(values.are(Kind.WORD).any()),
             has_long_ids=method in ("category", "hash", "integer") and has_long_ids(values),
         )
-        field = learner.fit(method, values.verbatim() if column.verbatim else values)
+        field = learner.fit(method, values.verbatim() if column.verbatim else values, lengths)
         return replace(column, fields={"": field})
 
     @classmethod

@@ -15,7 +15,6 @@ from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.fields import Draw, Field
 from ffm_gpu.encoding.learning import Learner, Limits
 from ffm_gpu.encoding.roles import Role
-from ffm_gpu.encoding.smoothness import standardize
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.rows import Rows, running_total
@@ -25,8 +24,11 @@ from ffm_gpu.threads import count_threads
 T = TypeVar("T")
 U = TypeVar("U")
 
-_BLOCK_ROWS = 2**16  # A block's arrays stay in the cache, and bound the working memory.
+# A block's arrays stay in the cache, and bound the working memory. At a power of two, the fields
+# of a row would compete for one cache set.
+_BLOCK_ROWS = 50_000
 _FEWEST_ROWS_FOR_THREADS = 2**14
+_MOST_THREADS = 8  # In `fit`, each holds a whole column's values.
 _FEWEST_ROWS_TO_JUDGE = 50
 
 
@@ -53,16 +55,16 @@ class Encoder:
         - "ignore".
     min_count : int or "auto", default="auto"
         A value is frequent if this many training rows hold it. Raise it to shrink the model.
-        "auto" is 3, or 10 from 250,000 rows on.
+        "auto" is 3, or 10 from 100,000 rows on.
     n_bins : int, default=32
         The most quantile bins in a field. Small tables get fewer.
     n_coarse_bins : int or "auto", default="auto"
         Gives each number a second entry, in one of this many wide bins, so that neighbouring values
         learn from each other. That helps small tables, but slows training; 0 turns it off.
-        "auto" is 8, or 0 from 250,000 rows on.
+        "auto" is 8, or 0 from 100,000 rows on.
     hash_size : int, default=65536
     n_jobs : int, optional
-        Threads; all cores by default. The result does not depend on it.
+        Threads; all cores by default, up to 8. The result does not depend on it.
 
     Attributes
     ----------
@@ -109,11 +111,11 @@ class Encoder:
     def n_features(self) -> int:
         return int(self.starts[-1])
 
-    def fit(self, table: Any, labels: Any = None) -> "Encoder":
+    def fit(self, table: Any, labels: Any = None, weights: Any = None) -> "Encoder":
         """Learn each column's role, vocabulary and bins, afresh.
 
         `labels` are numbers. They show which integer columns are measures, whose values do better
-        in bins than as features of their own.
+        in bins than as features of their own. `weights` that are all whole count as repeated rows.
         """
         table = Table.of(table)
         table.require(list(self.roles))
@@ -121,11 +123,8 @@ class Encoder:
         if not (names and table.n_rows):
             lacking = "rows" if names else "columns to learn from"
             raise DataError(f"{table.source} has no {lacking}; training needs at least one.")
-        if labels is not None:
-            labels = standardize(
-                _make_dataset(Rows(np.empty((table.n_rows, 0))), table, labels).labels
-            )
-        learner = Learner(self.limits, table.n_rows, labels)
+        no_entries = Rows(np.empty((table.n_rows, 0), dtype=np.int32))
+        learner = Learner(self.limits, _make_dataset(no_entries, table, labels, weights))
 
         def fit_column(name: str) -> Column:
             with table.blame(name):
@@ -134,6 +133,7 @@ class Encoder:
         self.columns = dict(zip(names, self._map(fit_column, names, table), strict=True))
         self.names, self.named = list(table.columns), table.named
         check_integer("n_features", self.n_features, most=MAX_FEATURES)
+        self._warn_of_words(table)
         return self
 
     def fit_transform(
@@ -146,7 +146,7 @@ class Encoder:
         """
         table = Table.of(table)
         seed = check_integer("random_state", random_state, least=0)
-        rows, _ = self.fit(table, labels)._encode(table, seed)
+        rows, _ = self.fit(table, labels, weights)._encode(table, seed)
         return _make_dataset(rows, table, labels, weights)
 
     def transform(self, table: Any, labels: Any = None, weights: Any = None) -> Dataset:
@@ -170,6 +170,15 @@ class Encoder:
     def measure_rare_shares(self, table: Any) -> Array:
         """For each field, the share of the table's values that were rare or unseen in training."""
         return self._encode(self.match(table))[1]
+
+    def _warn_of_words(self, table: Table) -> None:
+        for name, column in self.columns.items():
+            if column.has_words and column.role in ("integer", "bins") and name not in self.roles:
+                warnings.warn(
+                    f"{table.source} column {name!r} has a few words among its numbers, which "
+                    "are read as categories; give it the role 'integer' if that is meant.",
+                    stacklevel=3,
+                )
 
     def _warn_of_strangers(self, table: Table, rare_shares: Array) -> None:
         """A column of nothing but unseen values is more often a mistake than news."""
@@ -214,7 +223,7 @@ class Encoder:
     def _map(self, task: Callable[[T], U], items: Iterable[T], table: Table) -> list[U]:
         if table.n_rows < _FEWEST_ROWS_FOR_THREADS:
             return list(map(task, items))
-        with ThreadPoolExecutor(count_threads(self.n_jobs)) as pool:
+        with ThreadPoolExecutor(min(count_threads(self.n_jobs), _MOST_THREADS)) as pool:
             return list(pool.map(task, items))
 
 

@@ -41,12 +41,14 @@ def integer_keys(integers: Array) -> Array:
     return keys
 
 
+@compiled
 def float_keys(numbers: Array) -> Array:
     """A whole number has its integer's key. Any other is rounded, so float32 matches float64."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        integers = numbers.astype(np.int64)
-        bits = numbers.astype(np.float32).astype(np.float64).view(np.int64)
-    return integer_keys(np.where((integers == numbers) & (numbers < 2.0**63), integers, bits))
+    integers = numbers.astype(np.float32).astype(np.float64).view(np.int64)
+    for row, number in enumerate(numbers):
+        if number == np.floor(number) and abs(number) < 2.0**63:
+            integers[row] = np.int64(number)
+    return integer_keys(integers)
 
 
 def word_key(word: str) -> np.uint64:

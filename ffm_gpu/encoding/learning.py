@@ -6,14 +6,15 @@ from typing import Literal
 import numpy as np
 
 from ffm_gpu.arrays import Array
+from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding.bins import log_edges, quantile_edges
 from ffm_gpu.encoding.fields import BINNED_SHARE, Field, Method
 from ffm_gpu.encoding.keys import KeySet, float_keys
-from ffm_gpu.encoding.smoothness import count_rows_to_beat_a_bin
+from ffm_gpu.encoding.smoothness import count_rows_to_beat_a_bin, standardize
 from ffm_gpu.encoding.values import EXACT_FLOATS, Values
 from ffm_gpu.settings import MAX_FEATURES, check_integer
 
-_LARGE_TABLE = 250_000  # rows
+_LARGE_TABLE = 100_000  # rows
 _AUTO_MIN_COUNTS = {"small": 3, "large": 10}
 _AUTO_COARSE_BINS = {"small": 8, "large": 0}
 _ROWS_PER_BIN = 20
@@ -38,32 +39,42 @@ class Limits:
 
 
 class Learner:
-    """Fits the fields of one table. `labels` are standardised, where there are any."""
+    """Fits the fields of one table, of which `data` has the labels and weights, but no entries."""
 
-    def __init__(self, limits: Limits, n_rows: int, labels: Array | None) -> None:
-        size = "large" if n_rows >= _LARGE_TABLE else "small"
+    def __init__(self, limits: Limits, data: Dataset) -> None:
+        size = "large" if data.n_rows >= _LARGE_TABLE else "small"
         min_count, n_coarse_bins = limits.min_count, limits.n_coarse_bins
         self._min_count = _AUTO_MIN_COUNTS[size] if min_count == "auto" else min_count
         self._n_coarse_bins = _AUTO_COARSE_BINS[size] if n_coarse_bins == "auto" else n_coarse_bins
-        self._n_bins, self._hash_size, self._labels = limits.n_bins, limits.hash_size, labels
+        self._n_bins, self._hash_size = limits.n_bins, limits.hash_size
+        self._labels = None if data.labels is None else standardize(data.labels)
+        # Whole weights count rows that were merged, such as impressions.
+        self._repeats = None
+        if data.weights is not None and data.weights.any() and not (data.weights % 1).any():
+            self._repeats = data.weights
 
-    def fit(self, method: Method, values: Values) -> Field:
+    def fit(self, method: Method, values: Values, lengths: Array | None = None) -> Field:
+        """`lengths` say how many of the values each row has, where they come from lists."""
+        repeats = self._repeats
+        if repeats is not None and lengths is not None:
+            repeats = np.repeat(repeats, lengths)
+        total = len(values) if repeats is None else repeats.sum()
         if method == "hash":
             return Field(method, hash_size=self._hash_size)
         if method == "category":
-            return self._fit_vocabulary(method, values.keys, len(values))
+            return self._fit_vocabulary(method, *_tally(values.keys, repeats), total)
 
         is_number = ~np.isnan(values.numbers)
-        field = self._fit_vocabulary(method, values.keys[~is_number], len(values))
-        numbers = values.numbers[is_number]
-        if len(numbers) == 0:
+        field = self._fit_vocabulary(method, *_tally(values.keys, repeats, ~is_number), total)
+        distinct, counts = _tally(values.numbers, repeats, is_number)
+        if len(distinct) == 0:
             return field
         if method == "value":
+            numbers = values.numbers[is_number]
             largest = float(abs(numbers).max()) or 1.0  # Keeps the squares within float64.
             centre, spread = (largest * float(f(numbers / largest)) for f in (np.mean, np.std))
             return replace(field, centre=centre, spread=spread or largest)
 
-        distinct, counts = np.unique(numbers, return_counts=True)
         if method == "log":
             return replace(field, edges=log_edges(distinct, counts, self._min_count))
         if 1 < self._n_coarse_bins < min(len(distinct), self._count_bins(counts)):
@@ -77,10 +88,9 @@ class Learner:
             counts = np.where(is_own, BINNED_SHARE * counts, counts)  # the rows that train the bins
         return replace(field, edges=quantile_edges(distinct, counts, self._count_bins(counts)))
 
-    def _fit_vocabulary(self, method: Method, keys: Array, n_values: int) -> Field:
-        keys, counts = np.unique(keys, return_counts=True)
+    def _fit_vocabulary(self, method: Method, keys: Array, counts: Array, total: float) -> Field:
         is_frequent = counts >= self._min_count
-        rare_share = int(counts[~is_frequent].sum()) / n_values
+        rare_share = float(counts[~is_frequent].sum() / total)
         return Field(method, KeySet(keys[is_frequent]), rare_share=rare_share)
 
     def _count_bins(self, counts: Array) -> int:
@@ -94,7 +104,17 @@ class Learner:
         keys = float_keys(distinct[is_own])
         order, totals = np.argsort(keys), np.empty(len(keys))
         places = KeySet(keys[order]).find(values.keys)
-        totals[order] = np.bincount(places + 1, self._labels, len(keys) + 1)[1:]
+        labels = self._labels if self._repeats is None else self._labels * self._repeats
+        totals[order] = np.bincount(places + 1, labels, len(keys) + 1)[1:]
         needed = count_rows_to_beat_a_bin(totals / counts[is_own], counts[is_own])
         # A value that would fill a bin loses nothing by standing alone.
         return is_own & (counts >= min(needed, counts.sum() / self._n_bins))
+
+
+def _tally(items: Array, repeats: Array | None, chosen: Array = ...) -> tuple[Array, Array]:
+    """The distinct `chosen` items in rising order, and how many rows hold each."""
+    if repeats is None:
+        return np.unique(items[chosen], return_counts=True)
+    distinct, places = np.unique(items[chosen], return_inverse=True)
+    counts = np.bincount(places, repeats[chosen])
+    return distinct[counts > 0], counts[counts > 0]

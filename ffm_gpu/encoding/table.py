@@ -51,11 +51,11 @@ class Table:
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             names = {name: None for record in data for name in record}
             data = {name: [record.get(name) for record in data] for name in names}
-        if isinstance(data, Mapping) or (hasattr(data, "columns") and hasattr(data, "items")):
+        if isinstance(data, Mapping) or (hasattr(data, "items") and hasattr(data, "columns")):
             # Arrow would convert a pandas frame whole, and fail on any column of mixed objects.
             return cls._of_columns(list(data.items()), source)
         if hasattr(data, "__arrow_c_stream__") and len(getattr(data, "shape", "..")) == 2:
-            table = pa.table(data)
+            table = pa.RecordBatchReader.from_stream(data).read_all()
             return cls._of_columns(
                 list(zip(table.column_names, table.columns, strict=True)), source
             )

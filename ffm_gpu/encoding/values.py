@@ -59,6 +59,9 @@ class Values:
 
     @classmethod
     def _of_text(cls, cells: pa.Array) -> "Values":
+        offsets, text = arrow.bytes_of(cells)
+        if arrow.is_text(cells.type) and text[offsets[0] : offsets[-1]].max(initial=0) > 127:
+            cells = pc.utf8_normalize(cells, "NFKD")
         kinds, spellings, keys, numbers = scan(*arrow.bytes_of(cells))
         values = cls(kinds, keys, numbers, spellings)
         if (unparsed := values.are(Kind.DECIMAL) | values.are(Kind.LONG)).any():

@@ -1,12 +1,15 @@
 """Read CSV, TSV and Parquet files with Arrow."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
+from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.formats.atomic import PathLike
@@ -26,21 +29,21 @@ def read_table(path: PathLike, delimiter: str | None = None, encoding: str = "ut
     """
     source = os.fspath(path)
     suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
+    delimiter = delimiter or ("\t" if ".tsv" in suffixes[-2:] else ",")
     try:
         if suffixes[-1] in _PARQUET_SUFFIXES:
             return _read_parquet(source)
-        delimiter = delimiter or ("\t" if ".tsv" in suffixes[-2:] else ",")
         return _read_text(source, _COMPRESSIONS.get(suffixes[-1]), delimiter, encoding)
     except (pa.ArrowInvalid, UnicodeError, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        raise DataError(f"{source}: {_explain(error, encoding)}.") from None
+        raise DataError(f"{source}: {_explain(error, delimiter, encoding)}.") from None
 
 
 def _read_parquet(source: str) -> Table:
     from pyarrow import parquet
 
-    with Path(source).open("rb") as file:
+    with pa.input_stream(_open(source), compression=None) as file:
         table = parquet.ParquetFile(file).read()
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     unnamed = [name for name in index if str(name).startswith("__index_level_")]
@@ -56,37 +59,67 @@ def _read_text(source: str, compression: str | None, delimiter: str, encoding: s
     )
     types = dict.fromkeys((f"f{place}" for place in range(_MOST_COLUMNS)), pa.string())
 
+    content = _open(source)
+
     def parse(skips_blank_lines: bool) -> pa.Table:
         parsing = csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=skips_blank_lines
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=skips_blank_lines,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )
-        with Path(source).open("rb") as file, pa.input_stream(file, compression) as stream:
+        with pa.input_stream(content, compression) as stream:
             return csv.read_csv(stream, reading, parsing, csv.ConvertOptions(column_types=types))
 
     table = parse(skips_blank_lines=True)
+    last = str(table.columns[-1][-1].as_py())
+    if last.count("\n") > 1 and delimiter in last and last.endswith("\n"):
+        raise DataError(
+            f"{source} row {len(table)}: the quote before {last!r:.40} takes in the rest of the "
+            "file; close it."
+        )
     names = [str(column[0].as_py()).strip() for column in table.columns]
     if len(names) == 1:
-        if others := [shown for mark, shown in _DELIMITERS.items() if mark in names[0]]:
-            raise DataError(
-                f"{source} has the one column {names[0]!r:.60}; pass --delimiter {others[0]}."
-            )
-        if Path(source).is_file():  # Here a blank line is a row, whose one value is missing.
-            table = parse(skips_blank_lines=False)
+        if flag := _suggest_delimiter(names[0], delimiter):
+            raise DataError(f"{source} has the one column {names[0]!r:.60}; pass {flag}.")
+        table = parse(skips_blank_lines=False)  # A blank line is a row whose value is missing.
     # A column with no name is a data frame's index, or follows a trailing delimiter.
     named = [place for place, name in enumerate(names) if name]
     table = table.slice(1).select(named).rename_columns([names[place] for place in named])
     return replace(Table.of(table, source), is_text=True)
 
 
-def _explain(error: Exception, encoding: str) -> str:
+def _open(source: str) -> str | pa.Buffer:
+    """What Arrow can read: a file's name or a pipe's bytes. Raises the usual OSError."""
+    with Path(source).open("rb") as file:
+        return source if file.seekable() else pa.py_buffer(file.read())
+
+
+def _suggest_delimiter(line: str, delimiter: str) -> str | None:
+    mark = max(_DELIMITERS, key=line.count)
+    return f"--delimiter {_DELIMITERS[mark]}" if mark in line and mark != delimiter else None
+
+
+def _explain(error: Exception, delimiter: str, encoding: str) -> str:
     complaint = str(error).splitlines()[0].removeprefix("CSV parse error: ").rstrip(".")
     if isinstance(error, UnicodeError) or "UTF8" in complaint or "\0" in complaint:
         return f"it is not {encoding} text; pass its --encoding, such as cp1252 or utf-16"
     if complaint.startswith("Empty CSV file"):
         return "it has no rows; give it a header, and rows below that"
-    if complaint.startswith("Expected "):
-        return (
-            f"{complaint:.160}; make the header the first line, give every row as many cells, "
-            "and pass --delimiter if it is not the usual one"
-        )
+    if match := re.search(r"Expected (\d+) columns, got (\d+): (.*)", complaint):
+        flag = _suggest_delimiter(match[3], delimiter)
+        remedy = f"pass {flag}" if flag else "start with the header, and quote cells that need it"
+        return f"the first line has {match[1]} cells, but {match[3]!r:.80} has {match[2]}; {remedy}"
     return f"{complaint:.160}; pass a whole file whose name ends as its format does"
+
+
+def drop_empty_rows(table: Table) -> Table:
+    """Leave out the lines of nothing but delimiters that spreadsheets write."""
+    if not table.is_text:
+        return table
+    is_filled = np.zeros(table.n_rows, dtype=bool)
+    for name in table.columns:
+        is_filled |= np.diff(arrow.bytes_of(arrow.whole(table.cells(name)))[0]) > 0
+        if is_filled.all():
+            break
+    return table.select(is_filled)
