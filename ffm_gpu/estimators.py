@@ -218,6 +218,8 @@ def restore_estimator(predictor: Predictor, **options: Any) -> FFMClassifier | F
 def _make_sample(X: Any, y: Any, weights: Any = None, *, source: str = "X") -> Sample:
     if y is None:
         raise DataError("An FFM requires y to be passed, but the target y is None.")
+    if isinstance(y, str):
+        raise DataError(f"y is {y!r}; pass the labels themselves, and leave them out of X.")
     name = getattr(y, "name", None)
     name = name if name and isinstance(name, str) else "y"
     labels = column_or_1d(move(as_array(y), np), warn=True)

@@ -68,7 +68,7 @@ class Labels:
                 return values.numbers
             if classes == (0, 1) and _are_soft(values.numbers):
                 return values.numbers
-            negative, positive = Values.of(arrow.from_text([str(label) for label in classes])).keys
+            negative, positive = Values.of(arrow.from_words([str(label) for label in classes])).keys
             if (strangers := (values.keys != negative) & (values.keys != positive)).any():
                 remedy = f"use {classes[0]!r} or {classes[1]!r}, as in training"
                 raise CellError.at(cells, first(strangers), remedy)
@@ -89,7 +89,7 @@ class Labels:
         cells = arrow.whole(self.table.cells(self.name))
         values = Values.of(cells)
         if (missing := values.are(Kind.MISSING)).any():
-            raise CellError.at(cells, first(missing), "give every row a label, or drop the row")
+            raise CellError.at(cells, first(missing), "it is missing, so label the row or drop it")
         return cells, values
 
 
@@ -107,7 +107,7 @@ def find_class_weights(
             for label in classes
         )
         return negative, positive
-    if class_weight != "balanced":
+    if not (isinstance(class_weight, str) and class_weight == "balanced"):
         raise SettingError(
             f"class_weight is {class_weight!r}; use 'balanced', "
             f"or a dict with the keys {classes[0]!r} and {classes[1]!r}."

@@ -194,8 +194,9 @@ def test_the_learning_curve():
     ("params", "arguments", "error", "message"),
     [
         ({}, {"y": [0, 1, 2] + [0] * 997}, DataError, "row 2, column 'y': got 2 after 0 and 1"),
-        ({}, {"y": ["a", None] * 500}, DataError, "row 1, column 'y': got None; give every row"),
+        ({}, {"y": ["a", None] * 500}, DataError, "row 1, column 'y': got None; it is missing"),
         ({}, {"y": np.ones(1000)}, DataError, "the one class is 1.0"),
+        ({}, {"y": "member"}, DataError, "pass the labels themselves"),
         ({}, {"y": Y[:10]}, DataError, "1,000 rows but 10 labels"),
         ({}, {"X": X.assign(clicked=Y), "y": pd.Series(Y, name="clicked")}, DataError, "drop it"),
         ({}, {"sample_weight": -np.ones(1000)}, DataError, "row 0: the weight is -1"),

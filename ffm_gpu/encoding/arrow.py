@@ -31,7 +31,7 @@ def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     return cells.cast(pa.large_string()) if is_text(cells.type) else cells
 
 
-def numbers_of(cells: pa.Array, dtype: type) -> Array:
+def numbers_of(cells: pa.Array, dtype: type | str) -> Array:
     """A view of fixed-width cells as `dtype`. It holds anything where they are null."""
     return np.frombuffer(cells.buffers()[1] or b"", dtype, cells.offset + len(cells))[
         cells.offset :
@@ -66,8 +66,12 @@ def select(cells: pa.Array, mask: Array) -> pa.Array:
     return cells if mask.all() else cells.take(from_numpy(np.flatnonzero(mask)))
 
 
-def from_text(words: list[str]) -> pa.Array:
+def from_bytes(offsets: Array, text: bytes) -> pa.Array:
+    """The inverse of `bytes_of`."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+
+
+def from_words(words: list[str]) -> pa.Array:
     encoded = [word.encode() for word in words]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(words), buffers)
+    return from_bytes(np.cumsum([0, *map(len, encoded)]), b"".join(encoded))

@@ -15,6 +15,8 @@ from ffm_gpu.arrays import Array, as_array, move
 from ffm_gpu.encoding import arrow
 from ffm_gpu.errors import DataError
 
+_NESTED = (list, tuple, set, np.ndarray)
+
 
 class CellError(Exception):
     """A fault in a column, at `row` if one row is to blame. `Table.blame` adds the place."""
@@ -51,11 +53,18 @@ class Table:
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             names = {name: None for record in data for name in record}
             data = {name: [record.get(name) for record in data] for name in names}
+        if isinstance(data, np.ndarray) and data.dtype.names:
+            data = {name: data[name] for name in data.dtype.names}
         if isinstance(data, Mapping) or (hasattr(data, "items") and hasattr(data, "columns")):
             # Arrow would convert a pandas frame whole, and fail on any column of mixed objects.
             return cls._of_columns(list(data.items()), source)
         if hasattr(data, "__arrow_c_stream__") and len(getattr(data, "shape", "..")) == 2:
-            table = pa.RecordBatchReader.from_stream(data).read_all()
+            try:
+                table = pa.RecordBatchReader.from_stream(data).read_all()
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"{source} has a type that Arrow lacks ({error}); cast that column to text."
+                ) from None
             return cls._of_columns(
                 list(zip(table.column_names, table.columns, strict=True)), source
             )
@@ -158,7 +167,9 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
     if getattr(getattr(column, "dtype", None), "kind", None) == "c":
         raise CellError("Complex data not supported; split it into two columns")
     try:
-        return pa.array(column, from_pandas=True)
+        cells = (
+            column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
+        )
     except (pa.ArrowException, OverflowError, TypeError):
         objects = np.fromiter(column, dtype=object)
         if any(issubclass(kind, _NESTED) for kind in set(map(type, objects))):
@@ -166,9 +177,10 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
                 "lists are mixed with other values; give every row a list of one type, or None"
             ) from None
         return pa.array(map(str, objects), pa.large_string())
-
-
-_NESTED = (list, tuple, set, np.ndarray)
+    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    if getattr(kind, "extension_name", "").startswith("pandas."):  # intervals and periods
+        return as_cells(column.astype(str))
+    return cells
 
 
 def _list(names: Sequence[str], most: int = 8) -> str:

@@ -50,7 +50,7 @@ class Kind(IntEnum):
 
 
 @compiled
-def scan(offsets: Array, text: Array) -> tuple[Array, Array, Array, Array]:
+def scan(offsets: Array, text: Array, trims: bool) -> tuple[Array, Array, Array, Array]:
     """Each cell's kind, the key of its spelling, the key of its value, and its number.
 
     The caller parses `DECIMAL` and `LONG` cells, and makes the keys of `DECIMAL` and `FLOAT` ones.
@@ -60,9 +60,9 @@ def scan(offsets: Array, text: Array) -> tuple[Array, Array, Array, Array]:
     spellings, keys = np.empty(n_rows, dtype=np.uint64), np.empty(n_rows, dtype=np.uint64)
     for row in range(n_rows):
         start, stop = offsets[row], offsets[row + 1]
-        while start < stop and text[start] <= _SPACE:
+        while trims and start < stop and text[start] <= _SPACE:
             start += 1
-        while start < stop and text[stop - 1] <= _SPACE:
+        while trims and start < stop and text[stop - 1] <= _SPACE:
             stop -= 1
         keys[row] = spellings[row] = key = text_key(text, start, stop)
         kind, integer = _read_numeral(text, start, stop)

@@ -60,9 +60,10 @@ class Values:
     @classmethod
     def _of_text(cls, cells: pa.Array) -> "Values":
         offsets, text = arrow.bytes_of(cells)
-        if arrow.is_text(cells.type) and text[offsets[0] : offsets[-1]].max(initial=0) > 127:
+        is_text = arrow.is_text(cells.type)  # or else bytes, of which every one counts
+        if is_text and text[offsets[0] : offsets[-1]].max(initial=0) > 127:
             cells = pc.utf8_normalize(cells, "NFKD")
-        kinds, spellings, keys, numbers = scan(*arrow.bytes_of(cells))
+        kinds, spellings, keys, numbers = scan(*arrow.bytes_of(cells), is_text)
         values = cls(kinds, keys, numbers, spellings)
         if (unparsed := values.are(Kind.DECIMAL) | values.are(Kind.LONG)).any():
             numerals = pc.ascii_trim(arrow.select(cells, unparsed).view(pa.large_string()), _BLANKS)
@@ -110,8 +111,10 @@ def _fits_int64(cells: pa.Array) -> bool:
 
 def _as_text(cells: pa.Array) -> pa.Array:
     kind = cells.type
+    if kind == pa.uuid():
+        return _spell_uuids(cells.storage)
     if isinstance(kind, pa.BaseExtensionType):
-        return _as_text(cells.storage)
+        return _as_text(arrow.whole(cells.storage))
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(
         kind
     ):
@@ -122,3 +125,9 @@ def _as_text(cells: pa.Array) -> pa.Array:
     if arrow.is_time(kind):  # The zeros that a finer unit adds are no part of the value.
         return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
     return text
+
+
+def _spell_uuids(cells: pa.Array) -> pa.Array:
+    digits = np.frombuffer(arrow.numbers_of(cells, "V16").tobytes().hex().encode(), np.uint8)
+    text = np.insert(digits.reshape(-1, 32), [8, 12, 16, 20], ord("-"), axis=1)
+    return arrow.from_bytes(text.shape[1] * np.arange(len(cells) + 1), text.tobytes())

@@ -22,7 +22,8 @@ def to_polars(frame):
     [
         pa.table,
         to_polars,
-        lambda frame: pa.record_batch(frame),
+        pa.record_batch,
+        lambda frame: frame.to_records(index=False),
         lambda frame: frame.to_dict("list"),
         lambda frame: frame.to_dict("records"),
         lambda frame: frame.astype(str),

@@ -2,6 +2,7 @@
 
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -69,6 +70,9 @@ def test_types_and_spellings_do_not_matter(role):
         (np.array([2**64 - 1, 5], dtype=np.uint64), [str(2**64 - 1), "5"]),
         ([10**30, 10**30 + 1], [str(10**30), str(10**30 + 1)]),
         (["S\xe3o Paulo", "12"], ["Sa\u0303o\xa0Paulo\xa0", "\uff11\uff12"]),
+        ([UUID(int=1), UUID(int=2**127)], [str(UUID(int=1)), str(UUID(int=2**127))]),
+        ([b"\x01\0", b"\x02\0"], pa.array([b"\x01\0", b"\x02\0"], pa.binary(2))),
+        (pd.cut([1, 3], [0, 2, 4]), ["(0, 2]", "(2, 4]"]),
         (["02134", "00501"], [2134, 501]),
     ],
 )
