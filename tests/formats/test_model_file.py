@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from ffm_gpu import FFM, Dataset, ModelFileError, load
+from ffm_gpu import FFM, Dataset, Encoder, ModelFileError, load
 from tests.samples import assert_same_weights, click_data, clicks
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -54,6 +55,66 @@ def test_every_format_version_still_opens(device, path):
     assert_allclose(model.predict(data), expected["predictions"], rtol=1e-5)
     model.train_step(data)
     assert_allclose(model.predict(data), expected["predictions_after_a_step"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(GOLDEN.glob("estimator_*.safetensors")), ids=lambda p: p.stem
+)
+def test_every_estimator_version_still_opens(device, path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    model = load(path, device)
+    assert {line.role for line in model.summary()} == set(expected["roles"])
+    assert model.classes_.tolist() == expected["classes"]
+    for row, entries in zip(
+        model.encode(expected["table"]).to_rows(), expected["rows"], strict=True
+    ):
+        assert_allclose(row, entries, rtol=1e-6)
+    assert_allclose(
+        model.predict_proba(expected["table"])[:, 1], expected["predictions"], rtol=1e-5
+    )
+
+
+@pytest.fixture(scope="module")
+def documented():
+    """What the code blocks of the format's page define."""
+    page, names = (GOLDEN.parents[1] / "docs" / "model-file.md").read_text(encoding="utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return names
+
+
+@pytest.mark.parametrize("name", ["format_1", "estimator_1"])
+def test_the_documented_scorer_is_right(documented, name):
+    expected = json.loads((GOLDEN / f"{name}.json").read_text())
+    found = [documented["predict"](GOLDEN / f"{name}.safetensors", row) for row in expected["rows"]]
+    assert_allclose(found, expected["predictions"], rtol=1e-5)
+
+
+def test_the_documented_keys_are_right(documented):
+    key, fnv_1a = documented["key"], documented["fnv_1a"]
+    bits = [fnv_1a("news"), fnv_1a(""), -3, fnv_1a("9" * 20), 0x3FB99999A0000000]
+    encoder = Encoder({"x": "category"}, min_count=1).fit(
+        {"x": ["news", None, "-3", "9" * 20, "0.1"]}
+    )
+    assert encoder.fields[0][1].known.keys.tolist() == sorted(map(key, bits))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"n_keys": ', '"n_keys": 9999', "n_keys is 9999"),
+        ('"method": "log"', '"method": "spline"', "column 'views' is malformed"),
+        ('"hash_size": 8, "centre"', '"hash_size": 0, "centre"', "column 'user' is malformed"),
+        ('"classes": ["no", "yes"]', '"classes": null', "not a whole model"),
+        ('"params": {', '"params": {"n_layers": 2, ', "n_layers"),
+    ],
+)
+def test_an_inconsistent_estimator_is_refused(tmp_path, old, new, message):
+    path = GOLDEN / "estimator_1.safetensors"
+    with safe_open(path, "numpy") as file:
+        header = file.metadata()["ffm_gpu"].replace(old, new)
+    save_file(load_file(path), tmp_path / "model", {"ffm_gpu": header})
+    with pytest.raises(ModelFileError, match=message):
+        load(tmp_path / "model", "cpu")
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
