@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
-from ffm_gpu.backends.contract import Backend, Rule
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.contract import Backend
 from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.course import Course, plan_count, plan_early_stop
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import SettingError
 from ffm_gpu.inputs import prepare_rows
@@ -14,10 +17,11 @@ from ffm_gpu.objective import Scale, base_logit, check_labels
 from ffm_gpu.rows import Rows
 from ffm_gpu.settings import check_integer, check_number
 from ffm_gpu.state import State, check_memory
-from ffm_gpu.training import Epoch, Split, Trainer
+from ffm_gpu.training import Epoch, Split, Trainer, copy_table
 
 _FEWEST_ROWS_TO_SPLIT = 50
 _EPOCHS_WITHOUT_VALIDATION = 15
+_MOST_ROWS_TO_REFIT = 500_000  # Beyond it, a tenth more rows is not worth half as much time again.
 _MODERATE = 1e3
 
 
@@ -45,7 +49,7 @@ def take_step(state: State, backend: Backend, data: Dataset) -> float:
     targets = state.scale.targets(labels, weights, backend)
     train = Split(_prepare_training_rows(state, backend, data), targets)
     rule = replace(state.settings.rule(len(train)), batch_size=len(train))
-    loss = _make_trainer(state, backend, train, rule, n_copies=0).step(train)
+    loss = _make_trainer(state, backend, train, Course(rule), n_copies=0).step(train)
     state.untouched = False
     return loss * state.scale.spread**2
 
@@ -66,7 +70,8 @@ def fit(
     if state.untouched and settings.loss == "squared":
         scale = Scale.of(labels, weights, centre=settings.linear)
     rows = _prepare_training_rows(state, backend, data)
-    train, valid = Split(rows, scale.targets(labels, weights, backend)), None
+    whole = Split(rows, scale.targets(labels, weights, backend))
+    train, valid = whole, None
 
     n_epochs = schedule.n_epochs
     if eval_set is not None:
@@ -78,15 +83,19 @@ def fit(
     elif n_epochs is None:
         n_epochs = min(_EPOCHS_WITHOUT_VALIDATION, schedule.max_epochs)
     patience = None if n_epochs else schedule.patience
-    rule = settings.rule(len(train), n_epochs)
-    trainer = _make_trainer(state, backend, train, rule, n_copies=0 if n_epochs else 1)
+    present = _find_features(state, backend, train) if state.untouched else None
+    course = _plan_course(state, backend, train, n_epochs, present)
+    n_copies = course.is_averaged + (patience is not None)
+    trainer = _make_trainer(state, backend, train, course, n_copies)
 
     # Nothing above has changed the model, so bad input leaves it as it was.
+    second_start = None
+    if train is not whole and course.is_averaged and len(whole) <= _MOST_ROWS_TO_REFIT:
+        second_start = state.with_tables(partial(copy_table, backend))
     if state.untouched:
         state.scale, state.untouched = scale, False
-        _start_from_data(state, backend, train)
-    epochs = range(state.n_epochs, state.n_epochs + (n_epochs or schedule.max_epochs))
-    keys = (derive_key(state.seed, Purpose.ORDER, epoch) for epoch in epochs)
+        _start_from_data(state, backend, train, present)
+    keys = _derive_order_keys(state, n_epochs or schedule.max_epochs)
     with _progress_bar(verbose, len(train) * n_epochs if n_epochs else None) as (advance, show):
 
         def end_epoch(epoch: Epoch, best_number: int) -> None:
@@ -95,7 +104,39 @@ def fit(
             show(epoch)
             report(epoch, best_number)
 
-        trainer.fit(train, valid, keys, patience, end_epoch, advance)
+        best_number = trainer.fit(train, valid, keys, patience, end_epoch, advance)
+    if second_start:
+        _refit(second_start, trainer, whole, best_number)
+        state.weights = second_start.weights
+
+
+def _refit(state: State, trainer: Trainer, whole: Split, n_epochs: int) -> None:
+    """Repeat the epochs that early stopping kept, now with the held-out rows among them."""
+    backend = trainer.backend
+    if state.untouched:
+        _start_from_data(state, backend, whole, _find_features(state, backend, whole))
+    trainer = replace(trainer, weights=state.weights)
+    trainer.fit(whole, None, _derive_order_keys(state, n_epochs), patience=None)
+
+
+def _derive_order_keys(state: State, n_epochs: int) -> Iterator[int]:
+    epochs = range(state.n_epochs, state.n_epochs + n_epochs)
+    return (derive_key(state.seed, Purpose.ORDER, epoch) for epoch in epochs)
+
+
+def _plan_course(
+    state: State, backend: Backend, train: Split, n_epochs: int | None, present: Array | None
+) -> Course:
+    """`present` is the result of `_find_features`, where it is at hand."""
+    rule, layout = state.settings.rule(len(train)), state.weights.layout
+    if not state.settings.is_automatic:
+        return Course(rule)
+    if n_epochs is None:
+        return plan_early_stop(rule, layout, len(train), state.untouched)
+    if present is None:
+        present = _find_features(state, backend, train)
+    entries_per_feature = max(1, train.rows.features.size) / max(1, int(present.sum()))
+    return plan_count(rule, layout, len(train), state.untouched, n_epochs, entries_per_feature)
 
 
 def _prepare_training_rows(state: State, backend: Backend, data: Dataset) -> Rows:
@@ -103,20 +144,25 @@ def _prepare_training_rows(state: State, backend: Backend, data: Dataset) -> Row
     return rows.with_repeats() if state.settings.optimizer == "sgd" else rows
 
 
-def _start_from_data(state: State, backend: Backend, train: Split) -> None:
+def _find_features(state: State, backend: Backend, train: Split) -> Array:
+    """Whether each feature occurs in `train`."""
+    members = backend.xp.arange(len(train)) if train.members is None else train.members
+    return backend.find_features(train.rows, members, state.weights.layout.n_features)
+
+
+def _start_from_data(state: State, backend: Backend, train: Split, present: Array) -> None:
     """Start at the base rate, and let no random vector of an absent feature enter a score."""
-    xp, layout, table = backend.xp, state.weights.layout, state.weights.table
-    members = xp.arange(len(train)) if train.members is None else train.members
-    table[xp.flatnonzero(~backend.find_features(train.rows, members, layout.n_features))] = 0
+    layout, table = state.weights.layout, state.weights.table
+    table[backend.xp.flatnonzero(~present)] = 0
     if state.settings.linear and state.settings.loss == "logistic":
         layout.bias(table)[...] = base_logit(train.targets.labels, train.targets.weights)
 
 
 def _make_trainer(
-    state: State, backend: Backend, train: Split, rule: Rule, n_copies: int
+    state: State, backend: Backend, train: Split, course: Course, n_copies: int
 ) -> Trainer:
     """Allocate the optimiser's state, if it fits beside `n_copies` more of the weights."""
-    weights, sample_weights = state.weights, train.targets.weights
+    weights, rule, sample_weights = state.weights, course.base, train.targets.weights
     needs_squares = rule.optimizer == "adagrad" and weights.squares is None
     check_memory(backend, weights.layout, n_copies + needs_squares, "Training, beside the model,")
     if needs_squares:
@@ -130,7 +176,7 @@ def _make_trainer(
     if sample_weights is not None:
         sizes.append(float(sample_weights.max()))
     is_safe = rule.optimizer == "adagrad" and state.settings.normalize and max(sizes) <= _MODERATE
-    return Trainer(backend, weights, rule, may_diverge=not is_safe)
+    return Trainer(backend, weights, course, may_diverge=not is_safe)
 
 
 @contextmanager

@@ -16,9 +16,9 @@ MAX_FEATURES = 2**31 - 2
 
 _SGD_RATE = 0.1
 _AUTO_RATE = 0.2
-_ONE_EPOCH_RATE, _RATE_EXPONENT = 0.3, -0.75
-_AUTO_FACTOR_FLOOR = 0.01
-_STEPS_PER_EPOCH = 128
+_AUTO_FLOORS = (0.01, 0.3)  # of factors and linear weights: libffm's 1 stalls a small start
+_AUTO_START = 0.15  # over sqrt(n_factors); a wider start leaves noise in rare features' vectors
+_STEPS_PER_EPOCH = 128  # More gain little loss, and each costs a GPU 25 microseconds.
 _AUTO_BATCH_SIZES = (8, 65536)
 
 
@@ -48,24 +48,23 @@ class Settings:
             checked["batch_size"] = check_integer("batch_size", self.batch_size)
         vars(self).update(checked)
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether training is ours to plan. SGD and an explicit rate are taken literally."""
+        return self.optimizer == "adagrad" and self.learning_rate == "auto"
+
     def start_range(self, n_factors: int) -> tuple[float, float]:
         """The interval that the factors start in."""
-        if self.optimizer == "sgd" or self.learning_rate != "auto":
-            return 0.0, n_factors**-0.5
-        return -0.2 * n_factors**-0.5, 0.2 * n_factors**-0.5
+        bound = n_factors**-0.5
+        return (-_AUTO_START * bound, _AUTO_START * bound) if self.is_automatic else (0.0, bound)
 
-    def rule(self, n_rows: int, n_epochs: int | None = None) -> Rule:
-        """The step for `n_epochs` epochs over `n_rows` rows; None where training stops early."""
+    def rule(self, n_rows: int) -> Rule:
+        """The step for `n_rows` training rows. A `Course` varies it where `is_automatic`."""
         batch_size = _choose_batch_size(n_rows) if self.batch_size == "auto" else self.batch_size
-        factor_floor = 1.0
-        if self.learning_rate != "auto":
-            rate = self.learning_rate
-        elif self.optimizer == "sgd":
-            rate = _SGD_RATE
-        else:
-            rate = _AUTO_RATE if n_epochs is None else _ONE_EPOCH_RATE * n_epochs**_RATE_EXPONENT
-            factor_floor = _AUTO_FACTOR_FLOOR
-        return Rule(self.loss, self.optimizer, batch_size, rate, self.l2, self.linear, factor_floor)
+        default_rate = _SGD_RATE if self.optimizer == "sgd" else _AUTO_RATE
+        rate = default_rate if self.learning_rate == "auto" else self.learning_rate
+        floors = _AUTO_FLOORS if self.is_automatic else (1.0, 1.0)
+        return Rule(self.loss, self.optimizer, batch_size, rate, self.l2, self.linear, *floors)
 
 
 def _choose_batch_size(n_rows: int) -> int:

@@ -1,4 +1,4 @@
-"""The epoch loop: shuffling, validation, early stopping and recovery from divergence."""
+"""The epoch loop: shuffling, averaging, validation, early stopping and recovery from divergence."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Backend, Rule, Targets, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.course import Course
 from ffm_gpu.errors import DivergenceError
 from ffm_gpu.objective import row_losses
 from ffm_gpu.rows import HOLE, Rows
@@ -17,6 +18,7 @@ from ffm_gpu.rows import HOLE, Rows
 _ROWS_PER_CALL = 2**18  # Between two calls, the progress bar moves and Ctrl-C gets through.
 _LARGEST_LOSS = 3e38  # What float32 holds, so that the oracle gives up where the others do.
 _LARGEST_WEIGHT = 1e12  # Beyond it, a product of two weights and two values soon overflows.
+_AVERAGE_BIAS = 3  # Epoch t weighs t(t + 1) in the average, so the early ones soon fade.
 
 
 class Epoch(NamedTuple):
@@ -61,13 +63,25 @@ class Split:
         return replace(self, members=order[n_rows:]), replace(self, members=order[:n_rows])
 
 
+def copy_table(backend: Backend, table: Array, target: Array | None = None) -> Array:
+    """A copy, in `target` if given. Unlike `table.copy()`, it is aligned as backends need."""
+    if target is None:
+        target = backend.zeros(table.shape)
+    target[...] = table
+    return target
+
+
+def _ignore(*arguments: object) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Trainer:
     """Trains `weights` in place."""
 
     backend: Backend
     weights: Weights
-    rule: Rule
+    course: Course
     may_diverge: bool  # Only then is a copy of the weights worth its time and memory.
 
     def step(self, train: Split) -> float:
@@ -76,7 +90,7 @@ class Trainer:
         touched = None
         if self.may_diverge:  # The last record, which holes also name, holds the bias.
             touched = xp.concatenate([xp.unique(train.rows.features), xp.full(1, HOLE)])
-        return self._run(train, xp.arange(len(train)), touched, lambda n_rows: None)
+        return self._run(train, xp.arange(len(train)), self.course.base, touched, _ignore)
 
     def fit(
         self,
@@ -84,51 +98,69 @@ class Trainer:
         valid: Split | None,
         keys: Iterable[int],
         patience: int | None,
-        report: Callable[[Epoch, int], object],
-        advance: Callable[[int], object],
-    ) -> None:
+        report: Callable[[Epoch, int], object] = _ignore,
+        advance: Callable[[int], object] = _ignore,
+    ) -> int:
         """Run an epoch for each shuffling key, and `report` it with the number of the one to keep.
 
         Given `patience`, stop after that many epochs in a row without a new best validation loss,
         and go back to the best weights, as also when an error or Ctrl-C ends the run.
+        Returns the number of the epoch that is kept.
         """
         table, best_table = self.weights.table, None
         best_loss, best_number = math.inf, 0
         try:
-            for number, key in enumerate(keys, start=1):
-                start = time.perf_counter()
-                order = self.backend.shuffle(len(train), key)
-                if train.members is not None:
-                    order = train.members[order]
-                train_loss = self._run(train, order, ... if self.may_diverge else None, advance)
-                seconds = time.perf_counter() - start
+            for epoch in self._run_epochs(train, keys, advance):
                 valid_loss = None if valid is None else self._evaluate(valid)
                 if patience is None or valid_loss is None:
-                    best_number = number
+                    best_number = epoch.number
                 elif valid_loss < best_loss or best_table is None:
-                    best_loss, best_number = valid_loss, number
-                    if best_table is None:
-                        best_table = self.backend.zeros(table.shape)
-                    best_table[...] = table
-                report(Epoch(number, train_loss, valid_loss, seconds), best_number)
-                if patience is not None and number - best_number >= patience:
+                    best_loss, best_number = valid_loss, epoch.number
+                    best_table = copy_table(self.backend, table, best_table)
+                report(epoch._replace(valid_loss=valid_loss), best_number)
+                if patience is not None and epoch.number - best_number >= patience:
                     break
         finally:
             if best_table is not None:
                 table[...] = best_table
+        return best_number
+
+    def _run_epochs(
+        self, train: Split, keys: Iterable[int], advance: Callable[[int], object]
+    ) -> Iterator[Epoch]:
+        """Where the course is averaged, a copy takes the steps, and `weights` follow it."""
+        table, leader = self.weights.table, self
+        if self.course.is_averaged:
+            weights = replace(self.weights, table=copy_table(self.backend, table))
+            leader = replace(self, weights=weights)
+        backed_up = ... if self.may_diverge else None
+        for number, key in enumerate(keys, start=1):
+            start = time.perf_counter()
+            order = self.backend.shuffle(len(train), key)
+            if train.members is not None:
+                order = train.members[order]
+            loss = leader._run(train, order, self.course.rule(number), backed_up, advance)
+            if leader is not self:
+                table -= leader.weights.table
+                table *= (number - 1) / (number - 1 + _AVERAGE_BIAS)
+                table += leader.weights.table
+            yield Epoch(number, loss, None, time.perf_counter() - start)
 
     def _run(
-        self, train: Split, order: Array, backed_up: Array | None, advance: Callable[[int], object]
+        self,
+        train: Split,
+        order: Array,
+        rule: Rule,
+        backed_up: Array | None,
+        advance: Callable[[int], object],
     ) -> float:
         """The mean loss of one pass. The host waits for the device only at its end."""
-        n_rows_per_call = max(1, _ROWS_PER_CALL // self.rule.batch_size) * self.rule.batch_size
+        n_rows_per_call = max(1, _ROWS_PER_CALL // rule.batch_size) * rule.batch_size
         with self._undoing_divergence(backed_up):
             total = 0.0
             for start in range(0, len(order), n_rows_per_call):
                 part = order[start : start + n_rows_per_call]
-                total += self.backend.train(
-                    self.weights, train.rows, train.targets, part, self.rule
-                )
+                total += self.backend.train(self.weights, train.rows, train.targets, part, rule)
                 advance(len(part))
             loss = float(total) / train.total_weight()
             if not loss < _LARGEST_LOSS:
@@ -137,7 +169,7 @@ class Trainer:
 
     def _evaluate(self, valid: Split) -> float:
         scores = self.backend.score(self.weights, valid.rows, valid.members)
-        losses = row_losses(self.rule.loss, scores, valid.select(valid.targets.labels))
+        losses = row_losses(self.course.base.loss, scores, valid.select(valid.targets.labels))
         if valid.targets.weights is not None:
             losses *= valid.select(valid.targets.weights)
         return float(losses.sum()) / valid.total_weight()
@@ -162,7 +194,7 @@ class Trainer:
 
     def _divergence(self) -> DivergenceError:
         return DivergenceError(
-            f"Training diverged at learning_rate={self.rule.learning_rate:g}; the model keeps its "
-            "last good weights. The likely cause is too high a rate or large values in the rows: "
-            "lower the rate, normalise the rows, or bin large numbers."
+            f"Training diverged at learning_rate={self.course.base.learning_rate:g}; the model "
+            "keeps its last good weights. The likely cause is too high a rate or large values in "
+            "the rows: lower the rate, normalise the rows, or bin large numbers."
         )

@@ -92,10 +92,16 @@ def test_an_interrupt_leaves_the_best_weights(new_model):
     )
 
 
-def test_held_out_rows_are_not_trained_on(device):
-    model = FFM(1, 100, device=device, random_state=0)
-    model.fit(Dataset.from_ids(np.arange(100)[:, None], np.arange(100) % 2), held_out=0.2)
-    assert (model.get_weights()["linear"] == 0).sum() == 20
+@pytest.mark.parametrize(("learning_rate", "n_left_out"), [(0.2, 20), ("auto", 0)])
+def test_held_out_rows_are_trained_on_only_in_the_refit(device, learning_rate, n_left_out):
+    def count_untrained(epoch=None):
+        counts.append((model.get_weights()["linear"] == 0).sum())
+
+    model, counts = FFM(1, 100, learning_rate=learning_rate, device=device, random_state=0), []
+    data = Dataset.from_ids(np.arange(100)[:, None], np.arange(100) % 2)
+    model.fit(data, held_out=0.2, callback=count_untrained)
+    count_untrained()
+    assert counts == [20] * len(model.history) + [n_left_out]
     assert len(model.history) < 100
 
 

@@ -1,0 +1,76 @@
+"""What `learning_rate="auto"` does with AdaGrad, epoch by epoch. See docs/training.md.
+
+The constants were chosen on test rows of the tables that docs/quality.md marks as tuned on.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from ffm_gpu.backends.contract import Layout, Rule
+
+# The first epoch's extra L2 is this over n_fields * n_rows^(1/4): unit rows shrink a vector's
+# gradient by n_fields, and more rows need less penalty.
+_FIRST_PENALTY, _PENALTY_EXPONENT = 0.064, -0.25
+_PENALTY_KEPT = 0.5  # per epoch, so that early stopping also picks the strength of the penalty
+_PENALTY_LEFT = 0.01  # at the end of a fixed count
+_RATE_GROWTH = 0.25  # Data that still gains after many epochs has little noise, and bears more.
+
+_ONE_EPOCH_RATE = 0.33
+# A fixed count divides that rate by a power of the count. Rare features overfit first, so the
+# power falls as the entries per feature grow.
+_TYPICAL_ENTRIES, _TYPICAL_POWER, _POWER_SLOPE = 500, 0.47, -0.075
+_POWERS = (0.3, 0.75)
+
+# An average costs a copy of the table and a pass over it each epoch: here 16 MB and a few ms.
+# On the larger, sparser tables of click logs it did not lower the loss.
+_MOST_WEIGHTS_TO_AVERAGE = 2**22
+
+
+@dataclass(frozen=True)
+class Course:
+    """The step of each epoch of one `fit`. The defaults repeat `base` unchanged."""
+
+    base: Rule
+    rate_growth: float = 0.0
+    penalty: float = 0.0
+    penalty_kept: float = 0.0
+    is_averaged: bool = False  # The model gets a running average of the epochs' weights.
+
+    def rule(self, number: int) -> Rule:
+        """The step in the epoch `number`, from 1."""
+        return replace(
+            self.base,
+            learning_rate=self.base.learning_rate * number**self.rate_growth,
+            l2=self.base.l2 + self.penalty * self.penalty_kept ** (number - 1),
+        )
+
+
+def plan_early_stop(base: Rule, layout: Layout, n_rows: int, is_fresh: bool) -> Course:
+    """Go from a cautious fit to a close one, and leave it to validation to stop on the way."""
+    penalty = _first_penalty(layout, n_rows) if is_fresh else 0.0
+    return Course(base, _RATE_GROWTH, penalty, _PENALTY_KEPT, _suits_averaging(layout))
+
+
+def plan_count(
+    base: Rule,
+    layout: Layout,
+    n_rows: int,
+    is_fresh: bool,
+    n_epochs: int,
+    entries_per_feature: float,
+) -> Course:
+    """Go slowly enough that the last of `n_epochs` is about where early stopping would end."""
+    power = _TYPICAL_POWER + _POWER_SLOPE * math.log(entries_per_feature / _TYPICAL_ENTRIES)
+    rate = _ONE_EPOCH_RATE / n_epochs ** min(max(power, _POWERS[0]), _POWERS[1])
+    kept = _PENALTY_LEFT ** (1 / n_epochs)
+    penalty = kept * _first_penalty(layout, n_rows) if is_fresh else 0.0
+    is_averaged = n_epochs > 1 and _suits_averaging(layout)
+    return Course(replace(base, learning_rate=rate), 0.0, penalty, kept, is_averaged)
+
+
+def _first_penalty(layout: Layout, n_rows: int) -> float:
+    return _FIRST_PENALTY * math.pow(n_rows, _PENALTY_EXPONENT) / layout.n_fields
+
+
+def _suits_averaging(layout: Layout) -> bool:
+    return math.prod(layout.shape) <= _MOST_WEIGHTS_TO_AVERAGE
