@@ -12,14 +12,16 @@ from ffm_gpu.backends.contract import Layout, Rule
 # gradient by n_fields, and more rows need less penalty.
 _FIRST_PENALTY, _PENALTY_EXPONENT = 0.064, -0.25
 _PENALTY_KEPT = 0.5  # per epoch, so that early stopping also picks the strength of the penalty
-_PENALTY_LEFT = 0.01  # at the end of a fixed count
+_PENALTY_LEFT = 0.05  # at the end of a fixed count
 _RATE_GROWTH = 0.25  # Data that still gains after many epochs has little noise, and bears more.
 
-_ONE_EPOCH_RATE = 0.33
+_ONE_EPOCH_RATE = 0.26
 # A fixed count divides that rate by a power of the count. Rare features overfit first, so the
 # power falls as the entries per feature grow.
-_TYPICAL_ENTRIES, _TYPICAL_POWER, _POWER_SLOPE = 500, 0.47, -0.075
-_POWERS = (0.3, 0.75)
+_TYPICAL_ENTRIES, _TYPICAL_POWER, _POWER_SLOPE = 500, 0.36, -0.075
+_POWERS = (0.22, 0.7)
+
+_LONGEST_PLAIN_ROW = 2  # Unscaled rows up to this length bear the steps of unit rows.
 
 # An average costs a copy of the table and a pass over it each epoch: here 16 MB and a few ms.
 # On the larger, sparser tables of click logs it did not lower the loss.
@@ -43,6 +45,17 @@ class Course:
             learning_rate=self.base.learning_rate * number**self.rate_growth,
             l2=self.base.l2 + self.penalty * self.penalty_kept ** (number - 1),
         )
+
+    def for_row_length(self, length: float) -> "Course":
+        """The like course for rows of this length, which need smaller weights."""
+        shrinkage = max(1.0, length / _LONGEST_PLAIN_ROW)
+        base = replace(
+            self.base,
+            learning_rate=self.base.learning_rate / shrinkage,
+            factor_floor=self.base.factor_floor * shrinkage**2,
+            linear_floor=self.base.linear_floor * shrinkage**2,
+        )
+        return replace(self, base=base, penalty=self.penalty * shrinkage**2)
 
 
 def plan_early_stop(base: Rule, layout: Layout, n_rows: int, is_fresh: bool) -> Course:

@@ -131,12 +131,16 @@ def _plan_course(
     rule, layout = state.settings.rule(len(train)), state.weights.layout
     if not state.settings.is_automatic:
         return Course(rule)
+    n_entries = max(1, train.rows.features.size)
     if n_epochs is None:
-        return plan_early_stop(rule, layout, len(train), state.untouched)
-    if present is None:
-        present = _find_features(state, backend, train)
-    entries_per_feature = max(1, train.rows.features.size) / max(1, int(present.sum()))
-    return plan_count(rule, layout, len(train), state.untouched, n_epochs, entries_per_feature)
+        course = plan_early_stop(rule, layout, len(train), state.untouched)
+    else:
+        present = _find_features(state, backend, train) if present is None else present
+        per_feature = n_entries / max(1, int(present.sum()))
+        course = plan_count(rule, layout, len(train), state.untouched, n_epochs, per_feature)
+    if state.settings.normalize:
+        return course
+    return course.for_row_length(math.sqrt(n_entries / len(train.rows)))  # if values are near 1
 
 
 def _prepare_training_rows(state: State, backend: Backend, data: Dataset) -> Rows:
