@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -15,12 +14,14 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from ffm_gpu import (
     FFM,
     DataError,
+    Encoder,
     FFMClassifier,
     FFMRegressor,
     SettingError,
     load,
     plot_learning_curve,
 )
+from ffm_gpu.arrays import import_cupy
 from tests.samples import assert_same_weights, clicks
 from tests.tables import visits
 
@@ -62,9 +63,17 @@ def test_every_device_trains_alike_and_pickles(device):
     assert_allclose(pickle.loads(pickle.dumps(model)).predict_proba(TEST[:20]), expected, atol=1e-4)
 
 
+def test_takes_arrays_that_lie_on_a_gpu(gpu):
+    ids, labels = clicks(60)
+    cupy = import_cupy()
+    expected = classifier(n_epochs=1).fit(ids, labels).predict_proba(ids)
+    model = classifier(n_epochs=1, device=gpu).fit(cupy.asarray(ids), cupy.asarray(labels))
+    assert_allclose(model.predict_proba(cupy.asarray(ids)), expected, atol=1e-4)
+
+
 def test_the_defaults_are_those_of_ffm():
     estimator = classifier().fit(X, Y)
-    data = clone(estimator).fit(X, Y).encoder_.fit_transform(X, Y, random_state=0)
+    data = Encoder().fit_transform(X, Y, random_state=0)
     model = FFM.for_data(data, device="cpu", random_state=0)
     model.fit(data)
     assert_same_weights(estimator.model_.get_weights(), model.get_weights())

@@ -41,12 +41,14 @@ class Column:
     has_long_ids: bool = False
     zone: str | None = None
 
+    @property
+    def is_multi_valued(self) -> bool:
+        """Whether a cell may give one field several entries."""
+        return self.is_list or any(field.n_coarse_bins for field in self.fields.values())
+
     @classmethod
     def fit(
-        cls,
-        given: pa.Array | pa.ChunkedArray,
-        role: Role | None,
-        learner: Learner,
+        cls, given: pa.Array | pa.ChunkedArray, role: Role | None, learner: Learner
     ) -> "Column":
         cells = arrow.whole(given)
         if role == "time" or (role is None and arrow.is_time(cells.type)):

@@ -24,9 +24,7 @@ from ffm_gpu.threads import count_threads
 T = TypeVar("T")
 U = TypeVar("U")
 
-# A block's arrays stay in the cache, and bound the working memory. At a power of two, the fields
-# of a row would compete for one cache set.
-_BLOCK_ROWS = 50_000
+_BLOCK_ROWS = 50_000  # A block's arrays stay in the cache, and bound the working memory.
 _FEWEST_ROWS_FOR_THREADS = 2**14
 _MOST_THREADS = 8  # In `fit`, each holds a whole column's values.
 _FEWEST_ROWS_TO_JUDGE = 50
@@ -196,11 +194,8 @@ class Encoder:
         """The rows, and each field's share of rare values. Training rows come with a `seed`."""
         cells = {name: table.cells(name) for name in self.columns}
         columns, starts = self.columns.values(), self.starts[:-1].astype(np.int32)
-        has_several = any(c.is_list for c in columns) or any(
-            f.n_coarse_bins for _, f in self.fields
-        )
         assembly: GridAssembly | SparseAssembly
-        if table.n_rows and has_several:
+        if table.n_rows and any(column.is_multi_valued for column in columns):
             assembly = SparseAssembly(starts)
         else:
             assembly = GridAssembly(table.n_rows, starts, any(c.role == "value" for c in columns))
@@ -208,9 +203,8 @@ class Encoder:
         def encode_block(start: int) -> Array:
             block, entries = slice(start, start + _BLOCK_ROWS), []
             for number, (name, column) in enumerate(self.columns.items()):
-                draw = (
-                    None if seed is None else Draw(table.n_rows, seed, start * len(cells) + number)
-                )
+                stream = start * len(cells) + number
+                draw = None if seed is None else Draw(table.n_rows, seed, stream)
                 with table.blame(name, start):
                     entries += column.encode(cells[name][block], draw)
             assembly.add(block, entries)
