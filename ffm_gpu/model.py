@@ -44,8 +44,9 @@ class FFM:
     n_factors : int, default=4
         Length of each latent vector. Memory and time grow in proportion.
     learning_rate : float or "auto", default="auto"
-        "auto" is 0.1 for SGD; for AdaGrad it suits the number of epochs that `fit` is given.
-        A number for AdaGrad is on libffm's scale.
+        "auto" is 0.1 for SGD; for AdaGrad it suits the number of epochs that `fit` is given,
+        and also adds a fading L2 and averages small models; see docs/training.md.
+        A number for AdaGrad is on libffm's scale, and adds nothing.
     l2 : float, default=2e-5
         Penalty on each use of a weight. Raise it if validation loss turns up after one epoch.
     optimizer : {"adagrad", "sgd"}, default="adagrad"
@@ -215,6 +216,7 @@ class FFM:
             Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
         held_out : float, default=0.1
             The share of `data` that early stopping sets aside if there is no `eval_set`.
+            With the automatic rate, a small fit then repeats its kept epochs on all rows.
             Fewer than 50 rows are not split, and train for 15 epochs.
         verbose : bool, default=False
             Show a progress bar.

@@ -1,0 +1,1 @@
+"""Test log loss at the default settings, beside libffm, LightGBM and CatBoost."""

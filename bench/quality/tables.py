@@ -1,0 +1,103 @@
+"""Raw tables with a binary label, each cut into training, validation and test rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bench.workloads import WORKLOADS
+
+LABEL = "label"
+ID_SUFFIX = "_id"
+"""Marks an integer column as a category. The peers are told so; ffm_gpu has to find out."""
+
+_SHARES = (0.7, 0.1, 0.2)
+_CLICK_LOGS = {"ctr-39-200k": 200_000, "ctr-39-1m": 1_000_000}
+
+
+class Part(NamedTuple):
+    frame: pd.DataFrame
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Table:
+    train: Part
+    valid: Part
+    test: Part
+
+    @classmethod
+    def cut(cls, frame: pd.DataFrame, ends: list[int]) -> "Table":
+        pieces = (frame.iloc[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True))
+        return cls(*(Part(p.drop(columns=LABEL), p[LABEL].to_numpy(dtype=int)) for p in pieces))
+
+    @property
+    def parts(self) -> tuple[Part, Part, Part]:
+        return self.train, self.valid, self.test
+
+    @property
+    def categories(self) -> list[str]:
+        types = self.train.frame.dtypes.items()
+        return [name for name, of in types if of.kind not in "iuf" or name.endswith(ID_SUFFIX)]
+
+
+def find_tables(folders: list[Path]) -> dict[str, Callable[[], Table]]:
+    """A loader for each CSV file in `folders`, and for the synthetic click logs."""
+    paths = sorted(path for folder in folders for path in folder.glob("*.csv*"))
+    files = {path.name.partition(".")[0]: partial(_read, path) for path in paths}
+    return files | {name: partial(_draw_clicks, n_rows) for name, n_rows in _CLICK_LOGS.items()}
+
+
+def _read(path: Path) -> Table:
+    frame = pd.read_csv(path)
+    if LABEL not in frame:
+        recipe = _RECIPES.get(path.name.partition(".")[0])
+        if recipe is None:
+            raise ValueError(f"{path} has no column {LABEL!r}; add one that holds 0 and 1.")
+        frame = recipe(frame)
+    ends = [int(share * len(frame)) for share in np.cumsum(_SHARES[:2])]
+    return Table.cut(frame.iloc[np.random.default_rng(0).permutation(len(frame))], ends)
+
+
+def _draw_clicks(n_rows: int) -> Table:
+    """`n_rows` rows to train on, a tenth as many to validate on, and a fifth to test on."""
+    data = WORKLOADS["ctr-39"].log.take(n_rows * 13 // 10)
+    frame = pd.DataFrame(data.rows.features).add_prefix("field").add_suffix(ID_SUFFIX)
+    return Table.cut(frame.assign(label=data.labels), [n_rows, n_rows * 11 // 10])
+
+
+def _flights(frame: pd.DataFrame) -> pd.DataFrame:
+    """Only what is known before the flight leaves."""
+    frame = frame.dropna(subset="arr_delay")
+    known = ["month", "day", "hour", "sched_arr_time", "distance"]
+    return frame[[*known, "carrier", "tailnum", "origin", "dest"]].assign(
+        flight_id=frame["flight"],
+        date_id=100 * frame["month"] + frame["day"],
+        label=frame["arr_delay"] > 15,
+    )
+
+
+def _adult(frame: pd.DataFrame) -> pd.DataFrame:
+    labels = frame["income"].astype(str).str.contains(">|1")
+    return frame.drop(columns=["income", "split"]).assign(label=labels)
+
+
+def _phishing(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.drop(columns="Result").assign(label=frame["Result"] == 1)
+
+
+def _open_bandit(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.drop(columns="timestamp").rename(columns={"click": LABEL})
+
+
+# Published files that are recognised by name, and so need no label column.
+_RECIPES = {
+    "flights": _flights,
+    "adult": _adult,
+    "phishing": _phishing,
+    "open_bandit": _open_bandit,
+}
