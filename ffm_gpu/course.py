@@ -1,12 +1,17 @@
-"""What `learning_rate="auto"` does with AdaGrad, epoch by epoch. See docs/training.md.
+"""How the automatic rate and batch size change AdaGrad's step during a fit. See docs/training.md.
 
 The constants were chosen on test rows of the tables that docs/quality.md marks as tuned on.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ffm_gpu.backends.contract import Layout, Rule
+
+# From libffm's all-positive start every row errs the same way. A large batch would add up those
+# gradients, and their square would slow AdaGrad for good; so the first batches are small.
+_FIRST_WARM_UP_BATCH, _WARM_UP_STEPS = 8, 64
 
 # The first epoch's extra L2 is this over n_fields * n_rows^(1/4): unit rows shrink a vector's
 # gradient by n_fields, and more rows need less penalty.
@@ -37,6 +42,7 @@ class Course:
     penalty: float = 0.0
     penalty_kept: float = 0.0
     is_averaged: bool = False  # The model gets a running average of the epochs' weights.
+    warms_up: bool = False
 
     def rule(self, number: int) -> Rule:
         """The step in the epoch `number`, from 1."""
@@ -45,6 +51,18 @@ class Course:
             learning_rate=self.base.learning_rate * number**self.rate_growth,
             l2=self.base.l2 + self.penalty * self.penalty_kept ** (number - 1),
         )
+
+    def stages(self, number: int, n_rows: int, longest: int) -> Iterator[tuple[slice, Rule]]:
+        """The epoch's rows in runs of whole batches, about `longest` at most, with their steps."""
+        rule, start = self.rule(number), 0
+        batch_size = _FIRST_WARM_UP_BATCH if self.warms_up and number == 1 else rule.batch_size
+        while start < n_rows:
+            length = _WARM_UP_STEPS * batch_size
+            if batch_size >= rule.batch_size:
+                batch_size = rule.batch_size
+                length = max(1, longest // batch_size) * batch_size
+            yield slice(start, start + length), replace(rule, batch_size=batch_size)
+            start, batch_size = start + length, 2 * batch_size
 
     def for_row_length(self, length: float) -> "Course":
         """The like course for rows of this length, which need smaller weights."""

@@ -128,9 +128,11 @@ def _plan_course(
     state: State, backend: Backend, train: Split, n_epochs: int | None, present: Array | None
 ) -> Course:
     """`present` is the result of `_find_features`, where it is at hand."""
-    rule, layout = state.settings.rule(len(train)), state.weights.layout
-    if not state.settings.is_automatic:
-        return Course(rule)
+    settings, layout = state.settings, state.weights.layout
+    rule = settings.rule(len(train))
+    if not settings.is_automatic:
+        is_free = settings.optimizer == "adagrad" and settings.batch_size == "auto"
+        return Course(rule, warms_up=is_free and state.untouched)
     n_entries = max(1, train.rows.features.size)
     if n_epochs is None:
         course = plan_early_stop(rule, layout, len(train), state.untouched)
@@ -138,7 +140,7 @@ def _plan_course(
         present = _find_features(state, backend, train) if present is None else present
         per_feature = n_entries / max(1, int(present.sum()))
         course = plan_count(rule, layout, len(train), state.untouched, n_epochs, per_feature)
-    if state.settings.normalize:
+    if settings.normalize:
         return course
     return course.for_row_length(math.sqrt(n_entries / len(train.rows)))  # if values are near 1
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import Backend, Rule, Targets, Weights
+from ffm_gpu.backends.contract import Backend, Targets, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
 from ffm_gpu.course import Course
 from ffm_gpu.errors import DivergenceError
@@ -90,7 +90,7 @@ class Trainer:
         touched = None
         if self.may_diverge:  # The last record, which holes also name, holds the bias.
             touched = xp.concatenate([xp.unique(train.rows.features), xp.full(1, HOLE)])
-        return self._run(train, xp.arange(len(train)), self.course.base, touched, _ignore)
+        return self._run(train, xp.arange(len(train)), 1, touched, _ignore)
 
     def fit(
         self,
@@ -139,7 +139,7 @@ class Trainer:
             order = self.backend.shuffle(len(train), key)
             if train.members is not None:
                 order = train.members[order]
-            loss = leader._run(train, order, self.course.rule(number), backed_up, advance)
+            loss = leader._run(train, order, number, backed_up, advance)
             if leader is not self:
                 table -= leader.weights.table
                 table *= (number - 1) / (number - 1 + _AVERAGE_BIAS)
@@ -150,16 +150,15 @@ class Trainer:
         self,
         train: Split,
         order: Array,
-        rule: Rule,
+        number: int,
         backed_up: Array | None,
         advance: Callable[[int], object],
     ) -> float:
-        """The mean loss of one pass. The host waits for the device only at its end."""
-        n_rows_per_call = max(1, _ROWS_PER_CALL // rule.batch_size) * rule.batch_size
+        """The mean loss of the epoch `number`. The host waits for the device only at its end."""
         with self._undoing_divergence(backed_up):
             total = 0.0
-            for start in range(0, len(order), n_rows_per_call):
-                part = order[start : start + n_rows_per_call]
+            for span, rule in self.course.stages(number, len(order), _ROWS_PER_CALL):
+                part = order[span]
                 total += self.backend.train(self.weights, train.rows, train.targets, part, rule)
                 advance(len(part))
             loss = float(total) / train.total_weight()

@@ -82,6 +82,15 @@ def test_the_refit_repeats_the_kept_epochs_on_all_rows(new_model):
     assert np.isfinite(refitted.train_step(data))
 
 
+def test_a_warm_up_doubles_the_batch_in_the_first_epoch_only():
+    def stages(number):
+        found = course.Course(BASE, warms_up=True).stages(number, 10_000, longest=6450)
+        return [(span.start, span.stop, rule.batch_size) for span, rule in found]
+
+    assert stages(1)[:4] == [(0, 512, 8), (512, 1536, 16), (1536, 3584, 32), (3584, 9984, 64)]
+    assert stages(2) == [(0, 6400, 64), (6400, 12800, 64)]
+
+
 def test_longer_rows_get_smaller_steps():
     plan = course.Course(BASE, penalty=1e-3)
     assert plan.for_row_length(2) == plan
