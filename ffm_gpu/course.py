@@ -25,6 +25,7 @@ _ONE_EPOCH_RATE = 0.26
 # power falls as the entries per feature grow.
 _TYPICAL_ENTRIES, _TYPICAL_POWER, _POWER_SLOPE = 500, 0.36, -0.075
 _POWERS = (0.22, 0.7)
+_FULL_EPOCH_STEPS = 64  # AdaGrad travels as the root of its steps, so fewer need a higher rate.
 
 _LONGEST_PLAIN_ROW = 2  # Unscaled rows up to this length bear the steps of unit rows.
 
@@ -93,6 +94,8 @@ def plan_count(
     """Go slowly enough that the last of `n_epochs` is about where early stopping would end."""
     power = _TYPICAL_POWER + _POWER_SLOPE * math.log(entries_per_feature / _TYPICAL_ENTRIES)
     rate = _ONE_EPOCH_RATE / n_epochs ** min(max(power, _POWERS[0]), _POWERS[1])
+    n_steps = min(math.ceil(n_rows / base.batch_size), _FULL_EPOCH_STEPS)
+    rate = min(_ONE_EPOCH_RATE, rate * math.sqrt(_FULL_EPOCH_STEPS / n_steps))
     kept = _PENALTY_LEFT ** (1 / n_epochs)
     penalty = kept * _first_penalty(layout, n_rows) if is_fresh else 0.0
     is_averaged = n_epochs > 1 and _suits_averaging(layout)

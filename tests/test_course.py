@@ -30,12 +30,14 @@ def test_the_penalty_halves_and_the_rate_grows():
 
 
 def test_a_count_slows_down_most_where_features_are_rare():
-    def rate(n_epochs, entries_per_feature):
-        plan = course.plan_count(BASE, LAYOUT, 10_000, True, n_epochs, entries_per_feature)
+    def rate(n_epochs, entries_per_feature, n_rows=10_000):
+        plan = course.plan_count(BASE, LAYOUT, n_rows, True, n_epochs, entries_per_feature)
         return plan.rule(n_epochs).learning_rate
 
     assert rate(1, 5) == rate(1, 5000) == 0.26
     assert [rate(15, n) for n in (1, 500, 1e9)] == pytest.approx([0.039, 0.098, 0.143], abs=5e-4)
+    assert rate(15, 500, n_rows=16 * 64) == pytest.approx(2 * rate(15, 500))
+    assert rate(15, 500, n_rows=1) == 0.26
 
 
 def test_a_large_model_is_never_copied_for_an_average():
