@@ -57,8 +57,9 @@ def main(arguments: list[str] | None = None) -> int:
         start = time.monotonic()
         record[name] = _run_stage(name, min(STAGES[name][1], deadline - start), options.rehearse)
         record |= {key: record[name][key] for key in _HEADLINE if key in record[name]}
+        record.setdefault("stage_seconds", {})[name] = seconds = round(time.monotonic() - start)
         out.write_text(json.dumps(record, indent=1) + "\n")
-        print(f"{name}: {record[name].get('problem', 'done')}, {time.monotonic() - start:.0f} s")
+        print(f"{name}: {record[name].get('problem', 'done')}, {seconds} s")
     return any("problem" in record[name] or record[name].get("failed") for name in options.stages)
 
 

@@ -1,6 +1,5 @@
 """The public calls on a Criteo-sized log, on the other workloads, and on small data."""
 
-import json
 import time
 from functools import partial
 from statistics import median
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.gpu.libffm_losses import N_VALID_ROWS, RECORD
+from bench.gpu.libffm_losses import N_VALID_ROWS
 from bench.gpu.tools import REHEARSAL, median_seconds, on_device
 from bench.workloads import CRITEO_ROWS, WORKLOADS, Workload
 from ffm_gpu import FFM, Dataset
@@ -38,7 +37,6 @@ def measure_criteo() -> dict[str, Any]:
         "predict_rows_per_s": len(train) / median_seconds(partial(model.predict, train)),
         "validation_loss": model.history[model.best_epoch - 1].valid_loss,
         "validation_losses": [epoch.valid_loss for epoch in model.history],
-        "libffm": json.loads(RECORD.read_text()) if RECORD.exists() else None,
     }
 
     ids, labels = (move(array[:_HOST_ROWS], np) for array in (train.rows.features, train.labels))

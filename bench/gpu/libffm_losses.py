@@ -1,6 +1,6 @@
 """Record libffm's validation losses on ctr-39 at Criteo's size. The argument is its ffm-train.
 
-This needs no GPU, but half an hour and 45 GB in the temporary folder, so it runs apart from the
+This needs no GPU, but an hour and 45 GB in the temporary folder, so it runs apart from the
 other stages. The rows are the same on every machine, and so the losses can be compared.
 """
 

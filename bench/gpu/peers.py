@@ -9,7 +9,7 @@ from bench.gpu.tools import REHEARSAL
 from bench.runner import Plan, run
 from ffm_gpu.threads import count_threads
 
-_SECONDS = 200
+_SECONDS = 190
 
 
 def measure() -> dict[str, Any]:
