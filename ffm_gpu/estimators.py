@@ -19,6 +19,7 @@ from ffm_gpu.encoding.summary import Summary
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.model_file import Precision
 from ffm_gpu.labels import Labels
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.predictor import Predictor, Sample
@@ -107,9 +108,9 @@ class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
         """Each column's role, size and memory; and, given a table, how much of it is unseen."""
         return self._get_predictor().summarize(X)
 
-    def save(self, path: PathLike) -> None:
-        """Write the model and its encoder for `ffm_gpu.load`. A failed save leaves the old file."""
-        self._get_predictor().save(path)
+    def save(self, path: PathLike, *, serving: Precision | None = None) -> None:
+        """Write the model and its encoder for `ffm_gpu.load` or `Scorer`, as `FFM.save` does."""
+        self._get_predictor().save(path, serving=serving)
 
     def _get_predictor(self) -> Predictor:
         check_is_fitted(self)

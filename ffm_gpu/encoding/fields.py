@@ -22,8 +22,8 @@ BINNED_SHARE = 0.05
 """The share of training integers that go to their bin even if they have a feature."""
 
 _RARE_SHARE, _ENOUGH_RARE_ROWS = 0.005, 1000
-_FINE_SIZE, _COARSE_SIZE = 0.6, 0.8  # Together they have the length 1.
-_LARGEST_SIZE = 1e30
+FINE_SIZE, COARSE_SIZE = 0.6, 0.8  # Together they have the length 1.
+LARGEST_SIZE = 1e30
 
 
 class Draw(NamedTuple):
@@ -77,7 +77,7 @@ class Field:
         if self.method == "value":
             with np.errstate(over="ignore"):
                 sizes = np.where(slots == 1, (values.numbers - self.centre) / self.spread, 1)
-            return entries._replace(sizes=sizes.clip(-_LARGEST_SIZE, _LARGEST_SIZE))
+            return entries._replace(sizes=sizes.clip(-LARGEST_SIZE, LARGEST_SIZE))
         return self._add_coarse_bins(values, entries) if self.n_coarse_bins else entries
 
     def _find_slots(self, values: Values) -> Array:
@@ -108,5 +108,5 @@ class Field:
         slots = np.repeat(fine.slots, lengths)
         sizes = np.ones(len(slots), dtype=np.float32)
         slots[seconds] = coarse[has_two] + self.n_bins
-        sizes[seconds - 1], sizes[seconds] = _FINE_SIZE, _COARSE_SIZE
+        sizes[seconds - 1], sizes[seconds] = FINE_SIZE, COARSE_SIZE
         return fine._replace(slots=slots, sizes=sizes, lengths=lengths)

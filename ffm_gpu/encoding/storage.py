@@ -46,15 +46,20 @@ def _pack_fields(column: Column) -> list[dict[str, Any]]:
     ]
 
 
-def unpack(header: dict[str, Any], tensors: dict[str, Array], n_jobs: int | None) -> Encoder:
-    """The inverse of `pack`, whose tables are views of `tensors`. Raises ValueError on a fault."""
+def unpack(
+    header: dict[str, Any], tensors: dict[str, Array], n_jobs: int | None, reads_keys: bool = True
+) -> Encoder:
+    """The inverse of `pack`, whose tables are views of `tensors`. Raises ValueError on a fault.
+
+    Unless it `reads_keys`, their order goes unchecked. No search leaves them, whatever it is.
+    """
     encoder = Encoder(header["roles"], **header["limits"], n_jobs=n_jobs)
     encoder.names, encoder.named = list(header["names"]), header["named"]
     keys, edges = _Runs(tensors, "keys", np.uint64), _Runs(tensors, "edges", np.float64)
     for column in map(dict, header["columns"]):
         name, fields = column.pop("name"), {}
         for field in map(dict, column.pop("fields")):
-            part, known = field.pop("part"), KeySet(keys.take(field.pop("n_keys")))
+            part, known = field.pop("part"), KeySet(keys.take(field.pop("n_keys"), reads_keys))
             runs = {kind: edges.take(field.pop(f"n_{kind}")) for kind in ("edges", "coarse_edges")}
             fields[part] = Field(known=known, **runs, **field)
         encoder.columns[name] = _check_column(name, Column(fields=fields, **column))
@@ -87,9 +92,9 @@ class _Runs:
     def n_left(self) -> int:
         return len(self._rest)
 
-    def take(self, size: int) -> Array:
+    def take(self, size: int, checks_order: bool = True) -> Array:
         size = check_integer(f"n_{self._name}", size, least=0, most=self.n_left)
         run, self._rest = self._rest[:size], self._rest[size:]
-        if not (run[1:] > run[:-1]).all():
+        if checks_order and not (run[1:] > run[:-1]).all():
             raise ValueError(f"a field's {self._name} do not rise")
         return run

@@ -3,18 +3,16 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from ffm_gpu.arrays import Array, move
 from ffm_gpu.backends.contract import Backend, Layout, Weights
-from ffm_gpu.errors import ModelFileError
+from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.formats.atomic import PathLike, replacing
+from ffm_gpu.formats.tensors import map_tensors, write_tensors
 from ffm_gpu.objective import Scale
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
@@ -22,9 +20,14 @@ from ffm_gpu.vocabulary import Numbering, Vocabulary
 
 FORMAT_VERSION = 1
 
+Precision = Literal["float32", "float16"]
+"""The type of the factors in a serving export."""
+
 _METADATA_KEY = "ffm_gpu"
-_NUMBERS_PER_READ = 2**21
+_NUMBERS_PER_BLOCK = 2**21
 _ATTACHMENT = "estimator"  # Its key in the header, and the prefix of its tensors.
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+_FAULTS = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 class Attachment(NamedTuple):
@@ -34,32 +37,86 @@ class Attachment(NamedTuple):
     tensors: dict[str, Array]
 
 
-def write_state(state: State, path: PathLike, attachment: Attachment | None = None) -> None:
-    weights = state.weights
-    tensors = {"table": weights.table}
-    if weights.squares is not None:
-        tensors["squares"] = weights.squares
+@dataclass(frozen=True)
+class MappedModel:
+    """A model whose arrays are views of its file. Their shapes are checked, their numbers not.
+
+    In a 16-bit export the state's table holds just the factors, and `linear` the column after them.
+    """
+
+    state: State
+    linear: Array | None
+    attachment: Attachment | None
+
+    def check_ids(self) -> None:
+        """Read the vocabulary. Raises ValueError on a fault."""
+        if vocabulary := self.state.vocabulary:
+            for name, numbering in vars(vocabulary).items():
+                if numbering.ids[0] < 0 or (numbering.ids[1:] <= numbering.ids[:-1]).any():
+                    raise ValueError(f"its {name} do not have rising ids")
+
+    def check_weights(self) -> None:
+        """Read the weights. Raises ValueError on a fault."""
+        for block in _cut_into_blocks(self.state.weights.layout):
+            _find_largest(self.read_records(block))
+
+    def read_records(self, block: slice) -> Array:
+        """Some rows of the table that the backends compute on."""
+        weights = self.state.weights
+        if self.linear is None:
+            return weights.table[block]
+        factors, linear = weights.table[block], self.linear[block]
+        records = np.zeros((len(linear), weights.layout.width), dtype=np.float32)
+        records[: len(factors), : weights.layout.tail] = factors
+        records[:, weights.layout.tail] = linear
+        return records
+
+
+def write_state(
+    state: State,
+    path: PathLike,
+    attachment: Attachment | None = None,
+    serving: Precision | None = None,
+) -> None:
+    tensors = _export_weights(state.weights, serving)
     if state.vocabulary is not None:
         tensors["field_ids"] = state.vocabulary.fields.ids
         tensors["feature_ids"] = state.vocabulary.features.ids
     header = {
         "format_version": FORMAT_VERSION,
-        **asdict(weights.layout),
+        **asdict(state.weights.layout),
         "settings": asdict(state.settings),
         "scale": asdict(state.scale),
         "seed": state.seed,
         "n_epochs": state.n_epochs,
     }
+    if state.scores_strays:
+        header["scores_strays"] = True
     if attachment:
         header[_ATTACHMENT] = attachment.header
         tensors |= {f"{_ATTACHMENT}.{name}": part for name, part in attachment.tensors.items()}
     metadata = {_METADATA_KEY: json.dumps(header, default=_to_plain)}
-    tensors = {name: move(tensor, np) for name, tensor in tensors.items()}
     with replacing(path) as draft:
         try:
-            save_file(tensors, draft, metadata)
-        except SafetensorError as error:
+            write_tensors(tensors, draft, metadata)
+        except OSError as error:
             raise OSError(f"{path} could not be written, and is unchanged: {error}") from None
+
+
+def _export_weights(weights: Weights, serving: Precision | None) -> dict[str, Array]:
+    table, tail = weights.table, weights.layout.tail
+    if serving is None:
+        return {"table": table} | ({} if weights.squares is None else {"squares": weights.squares})
+    if serving == "float32":
+        return {"table": table.astype(np.float32, copy=False)}
+    if serving != "float16":
+        raise SettingError(f"serving is {serving!r}; use 'float32', 'float16' or None.")
+    factors = table[:-1, :tail]
+    if (largest := _find_largest(factors)) > _LARGEST_HALF:
+        raise SettingError(
+            f"serving is 'float16', which cannot hold a factor of {largest:g}; use 'float32'."
+        )
+    return {"factors": factors.astype(np.float16), "linear": table[:, tail].astype(np.float32)}
 
 
 def _to_plain(value: object) -> object:
@@ -67,10 +124,53 @@ def _to_plain(value: object) -> object:
 
 
 def read_state(path: PathLike, backend: Backend) -> tuple[State, Attachment | None]:
-    Path(path).open("rb").close()  # Raises the usual OSError, which safetensors does not.
-    with refusing_faults(path), safe_open(path, framework="numpy") as file:
-        header = json.loads((file.metadata() or {})[_METADATA_KEY])
-        return _read_state(file, header, backend), _read_attachment(file, header)
+    """A checked copy of the file's contents, on the backend's device."""
+    mapped = map_model(path)
+    state, attachment = mapped.state, mapped.attachment
+    layout, squares = state.weights.layout, state.weights.squares
+    check_memory(backend, layout, 1 if squares is None else 2, "The model")
+    weights = Weights(layout, backend.zeros(layout.shape))
+    if squares is not None:
+        weights.squares = backend.zeros(layout.shape)
+    for block in _cut_into_blocks(layout):
+        weights.table[block] = move(mapped.read_records(block), backend.xp)
+        if weights.squares is not None and squares is not None:
+            weights.squares[block] = move(squares[block], backend.xp)
+    with refusing_faults(path):
+        mapped.check_ids()
+        state = replace(state, weights=weights, largest_given=_find_largest(weights.table))
+
+    if known := state.vocabulary:
+        state.vocabulary = Vocabulary(*(Numbering(n.ids.copy()) for n in vars(known).values()))
+    if attachment:
+        copies = {name: tensor.copy() for name, tensor in attachment.tensors.items()}
+        attachment = attachment._replace(tensors=copies)
+    return state, attachment
+
+
+def map_model(path: PathLike) -> MappedModel:
+    """Open a file in a time that does not depend on the size of its tensors."""
+    with refusing_faults(path):
+        tensors, metadata = map_tensors(path)
+        header = json.loads(metadata[_METADATA_KEY])
+        if check_integer("format_version", header["format_version"]) > FORMAT_VERSION:
+            raise ValueError(f"its format, version {header['format_version']}, needs an upgrade")
+        layout = check_layout(header["n_fields"], header["n_features"], header["n_factors"])
+        scale = Scale(float(header["scale"]["offset"]), float(header["scale"]["spread"]))
+        if not (np.isfinite(scale.offset) and 0 < scale.spread < np.inf):
+            raise ValueError(f"it holds the impossible {scale}")
+        weights, linear = _find_weights(tensors, layout)
+        state = State(
+            weights,
+            Settings(**header["settings"]),
+            check_integer("seed", header["seed"], least=0),
+            _find_vocabulary(tensors, layout),
+            scale,
+            check_integer("n_epochs", header["n_epochs"], least=0),
+            untouched=False,
+            scores_strays=header.get("scores_strays") is True,
+        )
+        return MappedModel(state, linear, _find_attachment(tensors, header))
 
 
 @contextmanager
@@ -78,7 +178,7 @@ def refusing_faults(path: PathLike) -> Iterator[None]:
     """Turn what malformed contents raise into a `ModelFileError`."""
     try:
         yield
-    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except _FAULTS as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ModelFileError(
             f"{path} is not a whole model that this release of ffm_gpu can read ({cause}); "
@@ -86,64 +186,49 @@ def refusing_faults(path: PathLike) -> Iterator[None]:
         ) from None
 
 
-def _read_attachment(file: Any, header: dict[str, Any]) -> Attachment | None:
-    if _ATTACHMENT not in header:
+def _find_weights(tensors: dict[str, Array], layout: Layout) -> tuple[Weights, Array | None]:
+    if "factors" in tensors:
+        factors = _find_tensor(tensors, "factors", (layout.n_features, layout.tail), "float16")
+        linear = _find_tensor(tensors, "linear", (layout.n_features + 1,), "float32")
+        return Weights(layout, factors), linear
+    names = ["table", "squares"] if "squares" in tensors else ["table"]
+    tables = (_find_tensor(tensors, name, layout.shape, "float32", "float64") for name in names)
+    return Weights(layout, *tables), None
+
+
+def _find_vocabulary(tensors: dict[str, Array], layout: Layout) -> Vocabulary | None:
+    if "feature_ids" not in tensors:
         return None
-    prefix, names = f"{_ATTACHMENT}.", file.keys()
-    tensors = {n.removeprefix(prefix): file.get_tensor(n) for n in names if n.startswith(prefix)}
-    return Attachment(header[_ATTACHMENT], tensors)
-
-
-def _read_state(file: Any, header: dict[str, Any], backend: Backend) -> State:
-    if check_integer("format_version", header["format_version"]) > FORMAT_VERSION:
-        raise ValueError(f"its format, version {header['format_version']}, needs an upgrade")
-    layout = check_layout(header["n_fields"], header["n_features"], header["n_factors"])
-    scale = Scale(float(header["scale"]["offset"]), float(header["scale"]["spread"]))
-    if not (np.isfinite(scale.offset) and 0 < scale.spread < np.inf):
-        raise ValueError(f"it holds the impossible {scale}")
-
-    names = set(file.keys())
-    tables = ["table", "squares"] if "squares" in names else ["table"]
-    for name in tables:
-        part = file.get_slice(name)
-        if tuple(part.get_shape()) != layout.shape or part.get_dtype() not in ("F32", "F64"):
-            raise ValueError(f"{name} does not hold floats in the shape {layout.shape}")
-    check_memory(backend, layout, len(tables), "The model")
-    weights = Weights(layout, *(_read_table(file, name, layout, backend) for name in tables))
-    largest = max(float(weights.table.max()), -float(weights.table.min()))
-    if not np.isfinite(largest):
-        raise ValueError("some weights are not finite")
-
-    vocabulary = None
-    if "feature_ids" in names:
-        vocabulary = Vocabulary(
-            _read_numbering(file, "field_ids", layout.n_fields),
-            _read_numbering(file, "feature_ids", layout.n_features),
-        )
-    return State(
-        weights,
-        Settings(**header["settings"]),
-        check_integer("seed", header["seed"], least=0),
-        vocabulary,
-        scale,
-        check_integer("n_epochs", header["n_epochs"], least=0),
-        untouched=False,
-        largest_given=largest,
+    return Vocabulary(
+        Numbering(_find_tensor(tensors, "field_ids", (layout.n_fields,), "int64")),
+        Numbering(_find_tensor(tensors, "feature_ids", (layout.n_features,), "int64")),
     )
 
 
-def _read_table(file: Any, name: str, layout: Layout, backend: Backend) -> Array:
-    """Copy in parts, so that the table is never in memory twice."""
-    table, source = backend.zeros(layout.shape), file.get_slice(name)
-    n_records = max(1, _NUMBERS_PER_READ // layout.width)
-    for start in range(0, len(table), n_records):
-        stop = min(start + n_records, len(table))
-        table[start:stop] = move(source[start:stop], backend.xp)
-    return table
+def _find_attachment(tensors: dict[str, Array], header: dict[str, Any]) -> Attachment | None:
+    if _ATTACHMENT not in header:
+        return None
+    prefix = f"{_ATTACHMENT}."
+    own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+    return Attachment(header[_ATTACHMENT], own)
 
 
-def _read_numbering(file: Any, name: str, n_ids: int) -> Numbering:
-    ids = file.get_tensor(name)
-    if ids.dtype != np.int64 or ids.shape != (n_ids,) or ids[0] < 0 or (ids[1:] <= ids[:-1]).any():
-        raise ValueError(f"{name} does not hold {n_ids} rising ids")
-    return Numbering(ids)
+def _find_tensor(
+    tensors: dict[str, Array], name: str, shape: tuple[int, ...], *types: str
+) -> Array:
+    if tensors[name].shape != shape or tensors[name].dtype.name not in types:
+        raise ValueError(f"{name} does not hold {types[0]} in the shape {shape}")
+    return tensors[name]
+
+
+def _find_largest(weights: Array) -> float:
+    largest = max(float(weights.max()), -float(weights.min()))
+    if not np.isfinite(largest):
+        raise ValueError("some weights are not finite")
+    return largest
+
+
+def _cut_into_blocks(layout: Layout) -> list[slice]:
+    """Runs of records, so that a conversion never holds a second table."""
+    size = max(1, _NUMBERS_PER_BLOCK // layout.width)
+    return [slice(start, start + size) for start in range(0, layout.n_features + 1, size)]

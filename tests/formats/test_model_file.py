@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from ffm_gpu import FFM, Dataset, Encoder, ModelFileError, load
@@ -82,7 +82,7 @@ def documented():
     return names
 
 
-@pytest.mark.parametrize("name", ["format_1", "estimator_1"])
+@pytest.mark.parametrize("name", ["format_1", "estimator_1", "export_1"])
 def test_the_documented_scorer_is_right(documented, name):
     expected = json.loads((GOLDEN / f"{name}.json").read_text())
     found = [documented["predict"](GOLDEN / f"{name}.safetensors", row) for row in expected["rows"]]
@@ -120,10 +120,10 @@ def test_an_inconsistent_estimator_is_refused(tmp_path, old, new, message):
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     def fill_the_disk(tensors, path, metadata):
         Path(path).write_bytes(b"half")
-        raise SafetensorError("No space left on device")
+        raise OSError("No space left on device")
 
     before = saved.read_bytes()
-    monkeypatch.setattr("ffm_gpu.formats.model_file.save_file", fill_the_disk)
+    monkeypatch.setattr("ffm_gpu.formats.model_file.write_tensors", fill_the_disk)
     with pytest.raises(OSError, match="No space left"):
         FFM(3, 12, device="cpu").save(saved)
     assert [file.read_bytes() for file in saved.parent.iterdir()] == [before]

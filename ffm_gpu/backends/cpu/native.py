@@ -38,6 +38,7 @@ class Pointer(types.CPointer):  # type: ignore[misc]
 register_model(Pointer)(models.PointerModel)
 
 Flags: TypeAlias = Annotated[Any, Pointer(types.uint8)]
+Shorts: TypeAlias = Annotated[Any, Pointer(types.uint16)]
 Ints: TypeAlias = Annotated[Any, Pointer(types.int32)]
 Longs: TypeAlias = Annotated[Any, Pointer(types.int64)]
 Floats: TypeAlias = Annotated[Any, Pointer(types.float32)]
@@ -143,4 +144,7 @@ def pack(structs: Sequence[tuple[Any, ...]]) -> Array:
 
 def _addresses(struct: tuple[Any, ...]) -> Iterator[int]:
     for member in struct:
-        yield from _addresses(member) if isinstance(member, tuple) else [member.ctypes.data]
+        if isinstance(member, tuple):
+            yield from _addresses(member)
+        else:
+            yield 0 if member is None else member.ctypes.data

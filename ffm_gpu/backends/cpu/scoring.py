@@ -53,11 +53,11 @@ def score_row(model: Model, data: Data, pools: Pools, extent: Extent, wanted: Wa
         score = score_pairs(pools, extent.n_fields, model.stride, wanted)
     for crowd in range(extent.n_crowds):
         score += _score_crowd(model, data, pools, crowd)
-    return score + _score_linear(model, data, extent.start, extent.stop)
+    return score + score_linear(model, data, extent.start, extent.stop)
 
 
 @compiled
-def _score_linear(model: Model, data: Data, start: int, stop: int) -> Single:
+def score_linear(model: Model, data: Data, start: int, stop: int) -> Single:
     """`bias + sum_a w[j_a] x_a`."""
     score = get_record(model, model.n_features)[model.tail]
     for entry in range(start, stop):

@@ -99,6 +99,28 @@ def load(typer: Any, pointer: Any, n_lanes: Any) -> Any:
     return VectorType(n_lanes.literal_value)(pointer, n_lanes), emit
 
 
+@intrinsic(prefer_literal=True)
+def load_halves(typer: Any, pointer: Any, n_lanes: Any) -> Any:
+    """The vector of float16 at `pointer`, widened. An infinity becomes NaN.
+
+    This is integer arithmetic, because LLVM's own conversion needs a library on older processors.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats = context.get_value_type(signature.return_type)
+        ints, shorts = (ir.VectorType(ir.IntType(size), floats.count) for size in (32, 16))
+        bits = builder.load(builder.bitcast(args[0], shorts.as_pointer()), align=2)
+        bits = builder.zext(bits, ints)
+        size, sign = builder.and_(bits, ints(0x7FFF)), builder.and_(bits, ints(0x8000))
+        normal = builder.add(builder.shl(size, ints(23 - 10)), ints((127 - 15) << 23))
+        tiny = builder.bitcast(builder.fmul(builder.sitofp(size, floats), floats(2.0**-24)), ints)
+        wide = builder.select(builder.icmp_signed("<", size, ints(0x0400)), tiny, normal)
+        wide = builder.select(builder.icmp_signed("<", size, ints(0x7C00)), wide, ints(0x7FC00000))
+        return builder.bitcast(builder.or_(wide, builder.shl(sign, ints(16))), floats)
+
+    return VectorType(n_lanes.literal_value)(pointer, n_lanes), emit
+
+
 @intrinsic
 def store(typer: Any, pointer: Any, vector: Any) -> Any:
     """Write `vector` at `pointer`."""

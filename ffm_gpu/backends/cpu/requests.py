@@ -1,0 +1,253 @@
+"""Score one request at a time, alone or joined to each of many candidates.
+
+For a context `C` and a candidate `I`, the pairs inside `C` are summed once, and those between the
+two are one dot product of records for each entry of `I`:
+
+    sum_{a in I} sum_{b in C} <V[j_a, f_b], V[j_b, f_a]> x_a x_b = sum_{a in I} x_a <V[j_a], Q[f_a]>
+
+where the *partner* `Q[f]` holds the context's pool `P[g, f]` in the place of each field `g`.
+"""
+
+import math
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ffm_gpu.backends.contract import LINE, QUAD
+from ffm_gpu.backends.cpu.lookahead import Wanted
+from ffm_gpu.backends.cpu.native import (
+    Flags,
+    Floats,
+    Ints,
+    Longs,
+    Pointer,
+    Shorts,
+    Single,
+    compiled,
+    kernel,
+    numba_type,
+)
+from ffm_gpu.backends.cpu.pools import Extent, Pools, pool_row
+from ffm_gpu.backends.cpu.scoring import score_linear, score_row
+from ffm_gpu.backends.cpu.simd import add_to, load, load_halves, prefetch, store, total, zeros
+from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, get_value
+from ffm_gpu.rows import HOLE
+
+
+class Source(NamedTuple):
+    """A model as it lies in memory or in its file."""
+
+    table: Floats  # null if there are `halves`
+    halves: Shorts  # the factors of a 16-bit export,
+    linear: Floats  # and its linear weights and bias
+    field_ids: Longs  # both null if there is no vocabulary
+    feature_ids: Longs
+    n_fields: int
+    n_features: int
+    stride: int
+    width: int
+    normalize: bool
+
+
+class Desk(NamedTuple):
+    """One call's memory."""
+
+    pools: Pools
+    # The known entries of the row in hand, as `Data` in the sparse layout.
+    features: Ints
+    values: Floats
+    offsets: Longs
+    fields: Ints
+    repeats: Flags  # null
+    widened: Floats  # a table of their records, if the source has `halves`
+    # Of the context.
+    partners: Floats  # a record for each field
+    lines: Longs  # the `Pools.lines`, outside which partners are zero
+
+
+DeskAddress: TypeAlias = Annotated[Any, Pointer(numba_type(Desk))]
+
+
+class Request(NamedTuple):
+    """Entries with the caller's ids, sorted by field."""
+
+    fields: Longs  # null for 0, 1, 2, ...
+    features: Longs
+    values: Floats  # null for ones
+    n_entries: int
+
+
+@kernel
+def score_request(source: Source, address: DeskAddress, request: Request) -> float:
+    """The request's score; NaN if an id is negative, or out of range with no vocabulary."""
+    desk = address[0]
+    n_known, _ = _take_request(source, desk, request)
+    if n_known < 0:
+        return math.nan
+    model, data, extent = _pool(source, desk, n_known)
+    return float(score_row(model, data, desk.pools, extent, Wanted(desk.pools.records, 0)))
+
+
+@kernel
+def score_candidates(
+    source: Source,
+    address: DeskAddress,
+    context: Request,
+    candidates: Data,
+    scores: Floats,
+    start: int,
+    stop: int,
+) -> None:
+    """Fill `scores[start:stop]` for those candidates, each joined to the valid `context`.
+
+    The candidates' ids are the model's own, or `HOLE`. A grid has a field for each column.
+    """
+    desk = address[0]
+    nothing = Wanted(desk.pools.records, 0)
+    n_known, context_squares = _take_request(source, desk, context)
+    model, data, extent = _pool(source, desk, n_known)
+    linear = score_linear(model, data, 0, n_known)
+    pairs = score_row(model, data, desk.pools, extent, nothing) - linear
+    linear -= score_linear(model, data, 0, 0)
+    _make_partners(source, model, desk, extent)
+    n_lines, n_entries = extent.n_lines, get_span(candidates, stop - 1)[1]
+
+    for row in range(start, stop):
+        first, last = get_span(candidates, row)
+        scale = share = 1.0  # The joined row's values are these times its two parts' values.
+        if source.normalize:
+            squares = context_squares
+            for entry in range(first, last):
+                squares += np.float64(get_value(candidates, entry)) ** 2
+            scale = _find_scale(squares)
+            share = math.sqrt(context_squares) * scale
+        n_known = 0
+        for entry in range(first, last):
+            field = candidates.fields[entry if candidates.offsets else entry - first]
+            value = get_value(candidates, entry) * scale
+            n_known = _keep(desk, n_known, field, candidates.features[entry], value)
+        model, data, extent = _pool(source, desk, n_known)
+        n_upcoming = 0 if source.halves else min(n_known, n_entries - last)
+        between = _score_partners(model, desk, n_lines, candidates.features + last, n_upcoming)
+        own = score_row(model, data, desk.pools, extent, nothing)
+        scores[row] = own + share * (linear + between + share * pairs)
+
+
+@compiled
+def _take_request(source: Source, desk: Desk, request: Request) -> tuple[int, float]:
+    """Put the known entries on the desk. Gives their count, or -1, and the row's squared length."""
+    squares = 0.0
+    for entry in range(request.n_entries):
+        field = request.fields[entry] if request.fields else entry
+        feature = request.features[entry]
+        is_beyond = field >= source.n_fields or feature >= source.n_features
+        if field < 0 or feature < 0 or (is_beyond and not source.feature_ids):
+            return -1, 0.0
+        squares += np.float64(request.values[entry]) ** 2 if request.values else 1.0
+    scale, n_known = _find_scale(squares) if source.normalize else 1.0, 0
+    _find_places(source.feature_ids, source.n_features, request.features, request, desk.features)
+    _find_places(source.field_ids, source.n_fields, request.fields, request, desk.fields)
+    for entry in range(request.n_entries):
+        value = request.values[entry] * scale if request.values else scale
+        n_known = _keep(desk, n_known, desk.fields[entry], desk.features[entry], value)
+    return n_known, squares
+
+
+@compiled
+def _find_places(ids: Longs, n_ids: int, wanted: Longs, request: Request, places: Ints) -> None:
+    """`Numbering.number` with no table to build: a binary search, in step for all entries.
+
+    An id lies at most as far before its own number as there are gaps among the ids. Whatever `ids`
+    hold, no place is outside them.
+    """
+    if not ids:
+        for entry in range(request.n_entries):
+            places[entry] = wanted[entry] if wanted else entry
+        return
+    n_gaps = min(max(ids[n_ids - 1], n_ids - 1) - (n_ids - 1), n_ids - 1)
+    size = n_gaps + 1
+    for entry in range(request.n_entries):
+        places[entry] = min(max((wanted[entry] if wanted else entry) - n_gaps, 0), n_ids - size)
+    while size > 1:
+        half = size // 2
+        for entry in range(request.n_entries):
+            middle = ids[places[entry] + half]
+            places[entry] += half * (middle <= (wanted[entry] if wanted else entry))
+        size -= half
+    for entry in range(request.n_entries):
+        if ids[places[entry]] != (wanted[entry] if wanted else entry):
+            places[entry] = HOLE
+
+
+@compiled
+def _find_scale(squares: float) -> float:
+    return 1 / math.sqrt(squares) if squares else 1.0
+
+
+@compiled
+def _keep(desk: Desk, n_known: int, field: int, feature: int, value: float) -> int:
+    """Put an entry on the desk unless it is unknown, and give the new count."""
+    desk.fields[n_known], desk.features[n_known], desk.values[n_known] = field, feature, value
+    return n_known + (field != HOLE and feature != HOLE)
+
+
+@compiled
+def _pool(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data, Extent]:
+    """Pool the entries on the desk. With 16-bit factors, their model is a table of their own."""
+    table, n_features, tail = source.table, source.n_features, source.n_fields * source.stride
+    if source.halves:
+        table, n_features = desk.widened, n_known
+        for entry in range(n_known):
+            feature, record = desk.features[entry], table + entry * source.width
+            halves, column = source.halves + feature * tail, 0
+            while column + LINE <= tail:
+                store(record + column, load_halves(halves + column, LINE))
+                column += LINE
+            while column < tail:
+                store(record + column, load_halves(halves + column, QUAD))
+                column += QUAD
+            record[tail], desk.features[entry] = source.linear[feature], entry
+        table[n_known * source.width + tail] = source.linear[source.n_features]
+    desk.offsets[1] = n_known
+    model = Model(table, table, n_features, source.stride, tail, source.width)
+    data = Data(
+        desk.features, desk.values, desk.offsets, desk.fields, desk.repeats, np.float32(1), 0
+    )
+    return model, data, pool_row(model, data, desk.pools, 0)
+
+
+@compiled
+def _make_partners(source: Source, model: Model, desk: Desk, extent: Extent) -> None:
+    """Make the partners of the context, which is the row on the desk."""
+    for line in range(extent.n_lines):
+        desk.lines[line] = desk.pools.lines[line]
+    for field in range(source.n_fields):
+        partner = desk.partners + field * source.width
+        for line in range(extent.n_lines):
+            store(partner + desk.lines[line], zeros(LINE))
+        for lane in range(0, model.stride, QUAD):
+            for entry in range(extent.stop):
+                vector = get_record(model, desk.features[entry]) + field * model.stride
+                target = partner + desk.fields[entry] * model.stride
+                add_to(target + lane, load(vector + lane, QUAD) * desk.values[entry])
+
+
+@compiled
+def _score_partners(
+    model: Model, desk: Desk, n_lines: int, upcoming: Ints, n_upcoming: int
+) -> Single:
+    """`sum_a x_a <V[j_a], Q[f_a]>` for the row on the desk. Fetches the `upcoming` meanwhile."""
+    sums = zeros(LINE)
+    for entry in range(desk.offsets[1]):
+        record = get_record(model, desk.features[entry])
+        wanted = get_record(model, upcoming[entry]) if entry < n_upcoming else record
+        vector = desk.fields[entry] * model.stride
+        prefetch(wanted + vector)
+        prefetch(wanted + model.tail)
+        partner, products = desk.partners + desk.fields[entry] * model.width, zeros(LINE)
+        for line in range(n_lines):
+            column = desk.lines[line]
+            prefetch(wanted + column)
+            products += load(record + column, LINE) * load(partner + column, LINE)
+        sums += products * desk.values[entry]
+    return total(sums)

@@ -1,0 +1,72 @@
+"""The safetensors container, written with aligned tensors and read as a memory map.
+
+The library of that name offers neither: it orders tensors by type, and copies what it reads.
+"""
+
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, move
+from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.settings import check_integer
+
+_DTYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "I64": "<i8", "U64": "<u8"}
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+_PREFIX_BYTES = 8  # They hold the length of the header.
+_MOST_HEADER_BYTES = 100_000_000
+_CACHE_LINE = 64  # bytes
+
+
+def write_tensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:
+    """Tensors whose size is a multiple of 64 bytes start on a cache line, others on an item."""
+    header: dict[str, Any] = {_METADATA: metadata}
+    names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _CACHE_LINE))
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        span = end, (end := end + tensor.nbytes)
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_PREFIX_BYTES + len(text)) % _CACHE_LINE)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(_PREFIX_BYTES, "little") + text)
+        for name in names:
+            file.write(move(tensors[name], np).ravel().data)
+
+
+def map_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
+    """Read-only views of the tensors, and the metadata. Only the header is read.
+
+    The views keep the file's contents alive, even if another file takes its name. Call this under
+    `refusing_faults`.
+    """
+    with Path(path).open("rb") as file:
+        contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = _PREFIX_BYTES + int.from_bytes(contents[:_PREFIX_BYTES], "little")
+    if start > min(len(contents), _MOST_HEADER_BYTES):
+        raise ValueError("it has no whole safetensors header")
+    header = json.loads(contents[_PREFIX_BYTES:start])
+    metadata = header.pop(_METADATA, None) or {}
+
+    tensors, end = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"its tensor {name!r} has the type {entry['dtype']}")
+        dtype = np.dtype(_DTYPES[entry["dtype"]])
+        shape = [check_integer(f"a size of {name!r}", size, least=0) for size in entry["shape"]]
+        span = [end, end := end + math.prod(shape) * dtype.itemsize]
+        if entry["data_offsets"] != span or (start + span[0]) % dtype.itemsize:
+            raise ValueError(f"its tensor {name!r} is out of place")
+        if start + end > len(contents):
+            raise ValueError(f"it ends after {len(contents):,} bytes, within the tensor {name!r}")
+        flat = np.frombuffer(contents, dtype, math.prod(shape), start + span[0])
+        tensors[name] = flat.reshape(shape)
+    if start + end < len(contents):
+        raise ValueError("it goes on after its last tensor")
+    return tensors, metadata

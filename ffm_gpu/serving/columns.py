@@ -1,0 +1,60 @@
+"""Share an encoder's columns out between a context and its candidates."""
+
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.table import Table
+from ffm_gpu.errors import DataError
+from ffm_gpu.serving.records import RecordEncoder
+from ffm_gpu.serving.requests import NO_ENTRIES
+
+_MOST_SPLITS = 64  # that stay prepared
+
+
+class Columns:
+    """The raw columns of an estimator's file."""
+
+    def __init__(self, encoder: Encoder, tensors: dict[str, Array]) -> None:
+        self.encoder, self._names = encoder, frozenset(encoder.columns)
+        self._select = lru_cache(_MOST_SPLITS)(partial(RecordEncoder, encoder, tensors))
+        self.whole = self._select(self._names)
+        self._owners = [name for name, column in encoder.columns.items() for _ in column.fields]
+
+    def encode_part(self, data: Any, source: str) -> Dataset:
+        """The entries of those of the model's columns that a table has."""
+        if isinstance(data, list) and not data:  # No record is there to name the columns.
+            return Dataset.from_rows([])
+        table = Table.of(data, source)
+        if not (names := self._names.intersection(table.columns)):
+            table.require(list(self.encoder.columns))
+        return self._select(names).encode_table(table, source)
+
+    def encode_split(self, context: Mapping[Any, Any], given: Any) -> tuple[Request, Dataset]:
+        """A context and its candidates, which must hold each column once between them."""
+        shared = self._names.intersection([str(name).strip() for name in context])
+        data = given if isinstance(given, Dataset) else self.encode_part(given, "candidates")
+        if data.n_rows:
+            own = self._find_names(data)
+            if twice := shared & own:
+                raise DataError(
+                    f"The context and the candidates both have the column {min(twice)!r}; "
+                    "leave it out of one."
+                )
+            if absent := self._names - shared - own:
+                raise DataError(
+                    f"Neither the context nor the candidates have the column {min(absent)!r}; "
+                    "add it to one, with None for a missing value."
+                )
+        return self._select(shared).encode(context, "context") if shared else NO_ENTRIES, data
+
+    def _find_names(self, data: Dataset) -> set[str]:
+        """The columns of encoded rows. Each gives an entry to every row, so the first tells."""
+        offsets, fields, _, _ = data.rows.entries()
+        return {
+            self._owners[f] for f in fields[: int(offsets[1])].tolist() if f < len(self._owners)
+        }

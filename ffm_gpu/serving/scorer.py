@@ -1,0 +1,169 @@
+"""Serve a saved model from its file."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.server import Server
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError, ModelFileError
+from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.model_file import Attachment, map_model, refusing_faults
+from ffm_gpu.serving.ranking import Candidates, Ranking, find_best, score_on_cpu, to_predictions
+from ffm_gpu.serving.requests import NO_ENTRIES, check_request, read_request
+from ffm_gpu.settings import check_sampling_rate
+
+if TYPE_CHECKING:
+    from ffm_gpu.encoding.sparse import FieldMap
+    from ffm_gpu.serving.columns import Columns
+
+
+class Scorer:
+    """Scores requests on the CPU, with a model file that it maps into memory.
+
+    Opening reads only the header, and all processes that open one file share one copy. Any number
+    of threads may call one scorer, which releases the GIL while it scores. It keeps its model when
+    `save` or a rename replaces the file; never write into the file itself, as `cp` does.
+
+    Parameters
+    ----------
+    path : str or path
+        A file that an `FFM`, an estimator or `ffm-gpu train` saved, or a serving export.
+    verify : bool, default=False
+        Read the whole file now and check its numbers, as `load` does. That also spares the first
+        requests a wait for the disk.
+    """
+
+    def __init__(self, path: PathLike, *, verify: bool = False) -> None:
+        if (writer := detect_writer(path)) != "ffm_gpu":
+            raise ModelFileError(
+                f"{path} is a model of {writer}'s, which cannot be mapped; "
+                "convert it once, with ffm-gpu convert --to serving."
+            )
+        self.path, self._model = Path(path).absolute(), map_model(path)
+        self._state, attachment = self._model.state, self._model.attachment
+        self._server = Server(self._state, self._model.linear)
+        self._columns: Columns | None = None
+        self._field_map: FieldMap | None = None
+        self._shift = 0.0  # corrects logits for negative sampling
+        self._has_sound_ids = self._has_sound_weights = False
+        if attachment:
+            with refusing_faults(path):
+                self._attach(attachment, verify)
+        if verify:
+            self._check_ids()
+            self._check_weights()
+
+    def _attach(self, attachment: Attachment, verify: bool) -> None:
+        from ffm_gpu.encoding import sparse, storage  # An FFM alone needs no Arrow.
+        from ffm_gpu.serving.columns import Columns
+
+        header, tensors = attachment
+        self._shift = math.log(check_sampling_rate(header["params"]))
+        if "encoder" in header:
+            encoder = storage.unpack(header["encoder"], tensors, n_jobs=1, reads_keys=verify)
+            self._columns = Columns(encoder, tensors)
+        else:
+            self._field_map = sparse.FieldMap(tensors["column_fields"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the path again, so a worker process shares the file too."""
+        return Scorer, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"Scorer({str(self.path)!r})"
+
+    def raw(self, record: Any) -> float:
+        """Like `predict`, but with a logit in place of a probability."""
+        if type(record) is dict or isinstance(record, Mapping):
+            request = self._get_columns("record").whole.encode(record, "record")
+        else:
+            request = read_request(record, "record")
+        score, scale = self._server.score(request), self._state.scale
+        if not math.isfinite(score):
+            check_request(self._state, request, "record")
+            self._check_weights()
+        return scale.spread * score + (scale.offset + self._shift)
+
+    def predict(self, record: Any) -> float:
+        """One row's probability of the positive class, or its regression value.
+
+        `record` is a dict of raw values, for an estimator's file. For any file it may be encoded:
+        a list or an array with an id for each field, or a list of `(field, feature, value)`.
+        """
+        raw = self.raw(record)
+        if self._state.settings.loss != "logistic":
+            return raw
+        small = math.exp(-abs(raw))
+        return (1 if raw >= 0 else small) / (1 + small)
+
+    def predict_many(self, rows: Any) -> Array:
+        """`predict` for each row of a Dataset, or of what the saved estimator takes.
+
+        An FFM's file also takes an array of ids, of the shape (n_rows, n_fields).
+        """
+        if self._columns and not isinstance(rows, Dataset):
+            rows = self._columns.encoder.transform(rows)
+        scores = self._score(NO_ENTRIES, self._read_candidates(rows, NO_ENTRIES, "rows"))
+        return to_predictions(self._state, scores, self._shift)
+
+    def rank(self, context: Any, candidates: Any, top_k: int | None = None) -> Ranking:
+        """Score one context joined to each candidate, and give the best `top_k`, or all in order.
+
+        Parameters
+        ----------
+        context : dict, ids or entries
+            What the rows share, in a form that `predict` takes.
+        candidates : table, Dataset or array of shape (n_candidates, n_item_fields)
+            With a dict as the context: a table of the other columns, or what `encode` made of it.
+            Otherwise a Dataset, or ids for the fields that follow the context's last one.
+        """
+        if isinstance(context, Mapping):
+            request, candidates = self._get_columns("context").encode_split(context, candidates)
+        else:
+            request = read_request(context, "context")
+        scores = self._score(request, self._read_candidates(candidates, request, "candidates"))
+        return find_best(self._state, scores, top_k, self._shift)
+
+    def encode(self, candidates: Any) -> Dataset:
+        """Encode a table with some of the model's columns once, for many calls of `rank`."""
+        return self._get_columns("candidates").encode_part(candidates, "candidates")
+
+    def _get_columns(self, source: str) -> "Columns":
+        if self._columns is None:
+            raise DataError(
+                f"{source} holds raw values, but {self.path.name} has no encoder; "
+                "pass encoded ids, or save an estimator that was fitted on a table."
+            )
+        return self._columns
+
+    def _read_candidates(self, given: Any, context: Request, source: str) -> Candidates:
+        if self._field_map and hasattr(given, "tocsr"):
+            given = self._field_map.transform(given)
+        return Candidates.of(given, context, source)
+
+    def _score(self, context: Request, candidates: Candidates) -> Array:
+        self._check_ids()  # For many rows, a table is built from them.
+        scores = score_on_cpu(self._state, self._server, context, candidates)
+        if not np.isfinite(scores).all():
+            self._check_weights()
+        return scores
+
+    def _check_ids(self) -> None:
+        if not self._has_sound_ids:
+            with refusing_faults(self.path):
+                self._model.check_ids()
+            self._has_sound_ids = True
+
+    def _check_weights(self) -> None:
+        """A score that is not finite comes from huge values, unless the file is to blame."""
+        if not self._has_sound_weights:
+            with refusing_faults(self.path):
+                self._model.check_weights()
+            self._has_sound_weights = True
