@@ -13,15 +13,18 @@ from ffm_gpu.errors import (
     OutOfMemoryError,
     SettingError,
 )
+from ffm_gpu.exporting import export_libffm, export_onnx
 from ffm_gpu.formats.libffm import read_libffm, write_libffm
 from ffm_gpu.loading import load
 from ffm_gpu.model import FFM
-from ffm_gpu.plots import plot_learning_curve
+from ffm_gpu.plots import plot_importance, plot_learning_curve
 from ffm_gpu.training import Epoch
 
 if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
     from ffm_gpu.estimators import FFMClassifier, FFMRegressor
+    from ffm_gpu.explaining import explain, find_vectors, measure_importance
+    from ffm_gpu.serving.scorer import Scorer
 
 __version__ = "0.1.0"
 
@@ -38,15 +41,28 @@ __all__ = [
     "FFMRegressor",
     "ModelFileError",
     "OutOfMemoryError",
+    "Scorer",
     "SettingError",
+    "explain",
+    "export_libffm",
+    "export_onnx",
+    "find_vectors",
     "load",
+    "measure_importance",
+    "plot_importance",
     "plot_learning_curve",
     "read_libffm",
     "write_libffm",
 ]
 
-# These need Arrow or scikit-learn, so each waits for its first use.
-_LAZY = {"Encoder": "encoding", "FFMClassifier": "estimators", "FFMRegressor": "estimators"}
+# These need Arrow, Numba or scikit-learn, so each waits for its first use.
+_LAZY = {
+    "Encoder": "encoding",
+    "FFMClassifier": "estimators",
+    "FFMRegressor": "estimators",
+    "Scorer": "serving.scorer",
+}
+_LAZY |= dict.fromkeys(("explain", "find_vectors", "measure_importance"), "explaining")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ffm_gpu.arrays import first, largest
+from ffm_gpu.arrays import Array, first, largest, namespace
 from ffm_gpu.backends.contract import Backend
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
@@ -17,21 +17,13 @@ def prepare_rows(state: State, backend: Backend, data: Dataset) -> Rows:
     Without one, they are an error.
     """
     layout, vocabulary, n_threads = state.weights.layout, state.vocabulary, backend.n_threads
-    rows = data.rows.moved(backend.xp)
-    if state.settings.normalize and rows.features.size:
-        if rows.values is None:
-            rows = replace(rows, unit=rows.features.shape[1] ** -0.5)
-        else:
-            rows = replace(rows, values=backend.normalize(rows))
-
+    rows = _scale_rows(state, backend, data)
     if vocabulary is None:
-        _check_range(data.source, rows, "feature", layout.n_features, n_threads)
+        check_range(data.source, rows, "feature", layout.n_features, n_threads)
         if rows.is_grid and rows.features.shape[1] == layout.n_fields:
             return rows
         offsets, fields, features, values = rows.entries()
-        _check_range(
-            data.source, Rows(fields, offsets=offsets), "field", layout.n_fields, n_threads
-        )
+        check_range(data.source, Rows(fields, offsets=offsets), "field", layout.n_fields, n_threads)
         return arrange(offsets, fields, features, values, layout.n_fields) if rows.is_grid else rows
 
     rows = replace(rows, features=vocabulary.features.number(rows.features, n_threads))
@@ -46,7 +38,45 @@ def prepare_rows(state: State, backend: Backend, data: Dataset) -> Rows:
     return arrange(offsets, fields, features, values, layout.n_fields)
 
 
-def _check_range(source: str, rows: Rows, name: str, end: int, n_threads: int) -> None:
+def score_strays(state: State, backend: Backend, data: Dataset) -> Array | None:
+    """What each row's strays add to the backend's score, in float64; None stands for nothing.
+
+    A stray is an entry with a known feature in an unknown field. `prepare_rows` leaves it out, but
+    in a model from xLearn it keeps its linear term. Such a model knows the fields from 0 up.
+    """
+    layout, vocabulary = state.weights.layout, state.vocabulary
+    if not (state.scores_strays and vocabulary and data.n_fields > layout.n_fields):
+        return None
+    offsets, fields, features, values = _scale_rows(state, backend, data).entries()
+    features = vocabulary.features.number(features, backend.n_threads)
+    is_stray = (fields >= layout.n_fields) & (features != HOLE)
+    terms = layout.linear(state.weights.table)[features[is_stray]].astype(float) * values[is_stray]
+    return _sum_runs(terms, running_total(is_stray)[offsets])
+
+
+def _scale_rows(state: State, backend: Backend, data: Dataset) -> Rows:
+    rows = data.rows.moved(backend.xp)
+    if not (state.settings.normalize and rows.features.size):
+        return rows
+    if rows.values is None:
+        return replace(rows, unit=rows.features.shape[1] ** -0.5)
+    return replace(rows, values=backend.normalize(rows))
+
+
+def _sum_runs(terms: Array, offsets: Array) -> Array:
+    """The sums of `terms[offsets[r]:offsets[r + 1]]`, each untouched by the size of the others."""
+    xp = namespace(terms)
+    sums, ends = xp.zeros(len(offsets) - 1), offsets[1:]
+    runs = xp.flatnonzero(offsets[:-1] < ends)
+    places = offsets[runs]
+    while len(runs):
+        sums[runs] += terms[places]
+        goes_on = places + 1 < ends[runs]
+        runs, places = runs[goes_on], places[goes_on] + 1
+    return sums
+
+
+def check_range(source: str, rows: Rows, name: str, end: int, n_threads: int) -> None:
     ids = rows.features
     if largest(ids, n_threads) >= end:
         entry = first(ids >= end)

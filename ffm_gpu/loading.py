@@ -1,8 +1,10 @@
 """Open a model file as whatever was saved in it."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.detection import read_any_state
 from ffm_gpu.formats.model_file import refusing_faults
 from ffm_gpu.model import FFM, read_model
 
@@ -11,14 +13,32 @@ if TYPE_CHECKING:
 
 
 def load(
-    path: PathLike, device: str = "auto", n_jobs: int | None = None, *, deterministic: bool = False
+    path: PathLike,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    *,
+    deterministic: bool = False,
+    normalize: bool | None = None,
+    learning_rate: float | None = None,
+    l2: float | None = None,
 ) -> Any:
     """Read an `FFM`, an `FFMClassifier` or an `FFMRegressor`, onto any device.
 
-    It is the one that was saved; `ffm-gpu train` saves an estimator if it was given a table. The
-    options are those of `FFM`. Loading runs no code from the file.
+    It is the one that was saved; `ffm-gpu train` saves an estimator if it was given a table. A
+    binary model of libffm's or xLearn's gives an `FFM` that ignores unknown ids, as they do.
+    Loading runs no code from the file.
+
+    Parameters
+    ----------
+    device, n_jobs, deterministic
+        As for `FFM`.
+    normalize : bool, optional
+        xLearn's file does not record it, and so needs it: True, unless trained with `--no-norm`.
+    learning_rate, l2 : float, optional
+        To train on from libffm's or xLearn's model with other than their defaults, 0.2 and 2e-5.
     """
-    saved = read_saved(path, device, n_jobs, deterministic)
+    stated = {"normalize": normalize, "learning_rate": learning_rate, "l2": l2}
+    saved = read_saved(path, device, n_jobs, deterministic, **stated)
     if isinstance(saved, FFM):
         return saved
     from ffm_gpu.estimators import restore_estimator  # scikit-learn is slow to import.
@@ -28,10 +48,12 @@ def load(
 
 
 def read_saved(
-    path: PathLike, device: str, n_jobs: int | None, deterministic: bool = False
+    path: PathLike, device: str, n_jobs: int | None, deterministic: bool = False, **stated: Any
 ) -> "FFM | Predictor":
     """Like `load`, but with no estimator around a predictor."""
-    model, attachment = read_model(path, device, n_jobs, deterministic)
+    stated = {name: value for name, value in stated.items() if value is not None}
+    read = partial(read_any_state, path, stated=stated)
+    model, attachment = read_model(read, device, n_jobs, deterministic)
     if attachment is None:
         return model
     from ffm_gpu.predictor import Predictor  # An FFM alone needs no Arrow.

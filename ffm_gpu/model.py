@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,17 @@ from ffm_gpu.backends.counter import Purpose, derive_key
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike
-from ffm_gpu.formats.model_file import Attachment, read_state, write_state
-from ffm_gpu.inputs import prepare_rows
+from ffm_gpu.formats.model_file import Attachment, Precision, write_state
+from ffm_gpu.inputs import prepare_rows, score_strays
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.threads import count_threads
 from ffm_gpu.training import Epoch
 from ffm_gpu.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ffm_gpu.serving.ranking import Ranking
 
 
 class _Options(NamedTuple):
@@ -46,7 +49,7 @@ class FFM:
     learning_rate : float or "auto", default="auto"
         "auto" is 0.1 for SGD; for AdaGrad it suits the number of epochs that `fit` is given,
         and also adds a fading L2 and averages small models; see docs/training.md.
-        A number for AdaGrad is on libffm's scale, and adds nothing.
+        A number for AdaGrad is on libffm's scale, and adds neither.
     l2 : float, default=2e-5
         Penalty on each use of a weight. Raise it if validation loss turns up after one epoch.
     optimizer : {"adagrad", "sgd"}, default="adagrad"
@@ -113,7 +116,7 @@ class FFM:
 
         It ignores entries with any other id. `settings` are the other parameters of `FFM`.
         """
-        vocabulary = Vocabulary.of(_check_dataset(data).rows, count_threads(settings.get("n_jobs")))
+        vocabulary = Vocabulary.of(check_dataset(data).rows, count_threads(settings.get("n_jobs")))
         if len(vocabulary.features) == 0:
             missing = "entries" if data.n_rows else "rows"
             raise DataError(f"{data.source} has no {missing}; training needs at least one.")
@@ -186,10 +189,21 @@ class FFM:
         """Like `raw`, but with probabilities in place of logits."""
         return self._score(data, sigmoid) if self.settings.loss == "logistic" else self.raw(data)
 
+    def rank(self, context: Any, candidates: Any, top_k: int | None = None) -> "Ranking":
+        """Predict for one context joined to each candidate, and give the best `top_k`.
+
+        `context` is an id for each of the first fields, or a list of `(field, feature, value)`.
+        `candidates` is a Dataset, or an array of ids for the fields after the context's last.
+        """
+        from ffm_gpu.serving.ranking import rank  # Numba is slow to import.
+
+        with self._backend.activate():
+            return rank(self._state, self._backend, context, candidates, top_k)
+
     def train_step(self, data: Dataset) -> float:
         """Take one step on all these rows, and return their mean loss before it."""
         with self._backend.activate():
-            return fitting.take_step(self._state, self._backend, _check_dataset(data))
+            return fitting.take_step(self._state, self._backend, check_dataset(data))
 
     def fit(
         self,
@@ -225,8 +239,8 @@ class FFM:
         """
         schedule = fitting.Schedule(n_epochs, max_epochs, patience, held_out)
         data, eval_set = (
-            _check_dataset(data),
-            None if eval_set is None else _check_dataset(eval_set),
+            check_dataset(data),
+            None if eval_set is None else check_dataset(eval_set),
         )
         history: list[Epoch] = []
 
@@ -257,39 +271,47 @@ class FFM:
             self._state.set_weights(given, self._backend)
             self._backend.synchronize()
 
-    def save(self, path: PathLike) -> None:
-        """Write the model and its optimiser state. A failed save leaves the old file whole."""
+    def save(self, path: PathLike, *, serving: Precision | None = None) -> None:
+        """Write the model and its optimiser state. A failed save leaves the old file whole.
+
+        `serving="float32"` leaves the optimiser state out, and "float16" halves the factors too.
+        """
         with self._backend.activate():
-            write_state(self._state, path)
+            write_state(self._state, path, serving=serving)
 
     def _score(self, data: Dataset, link: Callable[[Array], Array]) -> Array:
         state, backend = self._state, self._backend
         with backend.activate():
-            rows = prepare_rows(state, backend, _check_dataset(data))
+            rows = prepare_rows(state, backend, check_dataset(data))
             if len(rows) == 0:
                 scores = backend.xp.empty(0, dtype=backend.dtype)
             else:
                 scores = backend.score(state.weights, rows)
+            if (strays := score_strays(state, backend, data)) is not None:
+                scores = (scores + strays).astype(backend.dtype)
             if self.settings.loss == "squared":
                 scores = state.scale.offset + state.scale.spread * scores.astype(float)
             return move(link(scores), namespace(data.rows.features))
 
 
 def read_model(
-    path: PathLike, device: str, n_jobs: int | None, deterministic: bool
+    read: Callable[[Backend], tuple[State, Attachment | None]],
+    device: str,
+    n_jobs: int | None,
+    deterministic: bool,
 ) -> tuple[FFM, Attachment | None]:
-    """The model in a file, and whatever an estimator saved beside it."""
+    """The model that `read` puts on a backend, and whatever an estimator saved beside it."""
     options = _Options(device, n_jobs, deterministic)
     backend = open_backend(*options)
     model = FFM.__new__(FFM)
     with backend.activate():
-        state, attachment = read_state(path, backend)
+        state, attachment = read(backend)
         model._adopt(state, backend, options)
         backend.synchronize()
     return model, attachment
 
 
-def _check_dataset(data: object) -> Dataset:
+def check_dataset(data: object) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(
             f"got a {type(data).__name__}; pass a Dataset, built with Dataset.from_ids, "

@@ -20,11 +20,11 @@ from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary, summarize
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.atomic import PathLike
-from ffm_gpu.formats.model_file import Attachment, write_state
+from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.labels import Classes, Labels, find_class_weights, weigh_classes
 from ffm_gpu.model import FFM
 from ffm_gpu.objective import sigmoid
-from ffm_gpu.settings import check_integer, check_number
+from ffm_gpu.settings import check_integer, check_sampling_rate
 from ffm_gpu.training import Epoch
 
 _ENCODER_PARAMS = ("roles", "min_count", "n_bins", "n_coarse_bins", "hash_size", "n_jobs")
@@ -66,7 +66,7 @@ class Predictor:
     ) -> "Predictor":
         """Train afresh. `on_start` sees the predictor before its first epoch."""
         params = {name: value for name, value in params.items() if value is not None}
-        _check_sampling_rate(params)
+        check_sampling_rate(params)
         seed = check_integer("random_state", params.get("random_state", secrets.randbits(63)), 0)
         classes = train.labels.find_classes() if is_classifier else None
         encoder, data = _fit_encoder(train, classes, params, seed)
@@ -105,12 +105,24 @@ class Predictor:
     def takes_matrices(self) -> bool:
         return isinstance(self.encoder, FieldMap)
 
+    @property
+    def goal(self) -> str:
+        """What `predict` gives, in words."""
+        if self.classes is None:
+            return self.label
+        return f"the probability that {self.label} is {self.classes[1]}"
+
     def _encode(self, sample: Sample) -> Dataset:
         return self.encoder.transform(sample.rows, sample.labels.read(self.classes), sample.weights)
 
+    @property
+    def shift(self) -> float:
+        """What corrects a logit for negative sampling."""
+        return math.log(check_sampling_rate(self.params))
+
     def raw(self, data: Dataset) -> Array:
         """Logits, corrected for negative sampling, or regression values; float64, on the host."""
-        return move(self.model.raw(data), np, float) + math.log(_check_sampling_rate(self.params))
+        return move(self.model.raw(data), np, float) + self.shift
 
     def predict(self, data: Dataset) -> Array:
         """The positive class's probabilities, or regression values."""
@@ -128,7 +140,7 @@ class Predictor:
         bytes_per_feature = n_tables * weights.layout.width * weights.table.itemsize
         return summarize(self.encoder, bytes_per_feature, table)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, serving: Precision | None = None) -> None:
         params = {name: value for name, value in self.params.items() if name not in _UNSAVED_PARAMS}
         for name, value in params.items():
             if isinstance(value, Mapping):  # JSON would turn the keys into text.
@@ -145,14 +157,14 @@ class Predictor:
         else:
             header["encoder"], tensors = storage.pack(self.encoder)
         with self.model._backend.activate():
-            write_state(self.model._state, path, Attachment(header, tensors))
+            write_state(self.model._state, path, Attachment(header, tensors), serving)
 
     @classmethod
     def restore(cls, model: FFM, attachment: Attachment, n_jobs: int | None) -> "Predictor":
         """The inverse of `save`. Call it under `refusing_faults`."""
         header, tensors = attachment
         params = {n: dict(v) if isinstance(v, list) else v for n, v in header["params"].items()}
-        _check_sampling_rate(params)
+        check_sampling_rate(params)
         encoder: Encoder | FieldMap
         if "encoder" in header:
             encoder = storage.unpack(header["encoder"], tensors, n_jobs)
@@ -177,15 +189,6 @@ def _fit_encoder(
         return field_map, field_map.transform(train.rows, labels, train.weights)
     encoder = Encoder(**_pick(params, _ENCODER_PARAMS))
     return encoder, encoder.fit_transform(train.rows, labels, train.weights, seed)
-
-
-def _check_sampling_rate(params: dict[str, Any]) -> float:
-    rate = check_number("negative_sampling_rate", params.get("negative_sampling_rate", 1))
-    if rate > 1:
-        raise SettingError(
-            f"negative_sampling_rate is {rate:g}; use the share of negatives kept, at most 1."
-        )
-    return rate
 
 
 def _pick(params: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

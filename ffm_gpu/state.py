@@ -24,6 +24,26 @@ class State:
     n_epochs: int = 0  # run so far; each has its own order of rows
     untouched: bool = True  # no step taken, and no weights set or loaded
     largest_given: float = 0.0  # the largest weight that came from outside
+    scores_strays: bool = False  # See `inputs.score_strays`.
+
+    @property
+    def bias(self) -> float:
+        """On the scale of the raw score."""
+        weights = self.weights
+        return self.scale.offset + self.units["bias"] * float(weights.layout.bias(weights.table)[0])
+
+    @property
+    def units(self) -> dict[str, float]:
+        """What each part of the table is multiplied by to be on the scale of the raw score."""
+        spread = self.scale.spread
+        return {"bias": spread, "linear": spread, "factors": spread**0.5}
+
+    def list_ids(self) -> tuple[Array, Array]:
+        """The id that each field and each feature has in the input, as rising host arrays."""
+        if self.vocabulary is not None:
+            return self.vocabulary.fields.ids, self.vocabulary.features.ids
+        layout = self.weights.layout
+        return np.arange(layout.n_fields), np.arange(layout.n_features)
 
     def with_tables(self, convert: Callable[[Array], Array]) -> "State":
         """A copy whose tables have gone through `convert`."""
@@ -34,11 +54,10 @@ class State:
     def get_weights(self) -> dict[str, Any]:
         """Host copies in logical shape, on the scale of the raw score."""
         layout, table = self.weights.layout, self.weights.table
-        units = self._units()
         return {
-            "bias": self.scale.offset + units["bias"] * float(layout.bias(table)[0]),
-            "linear": move(layout.linear(table) * units["linear"], np),
-            "factors": move(layout.factors(table) * units["factors"], np),
+            "bias": self.bias,
+            "linear": move(layout.linear(table) * self.units["linear"], np),
+            "factors": move(layout.factors(table) * self.units["factors"], np),
         }
 
     def set_weights(self, given: dict[str, Any], backend: Backend) -> None:
@@ -54,7 +73,7 @@ class State:
             part = _check_part(name, source, views[name].shape, backend)
             if name == "bias":
                 part = part.astype(np.float64) - self.scale.offset
-            parts[name] = part = part / self._units()[name]
+            parts[name] = part = part / self.units[name]
             size = float(abs(part).max())
             if not size < 3e38:
                 raise DataError(f"{name} holds {size:g}; use finite numbers below 3e38.")
@@ -64,10 +83,6 @@ class State:
         for name, part in parts.items():
             views[name][...] = part
         self.untouched, self.largest_given = self.untouched and not parts, largest
-
-    def _units(self) -> dict[str, float]:
-        spread = self.scale.spread
-        return {"bias": spread, "linear": spread, "factors": spread**0.5}
 
 
 def _check_part(name: str, source: Any, shape: tuple[int, ...], backend: Backend) -> Array:

@@ -1,4 +1,4 @@
-"""The commands. Work on tables is imported only when it is needed, so libffm text starts fast."""
+"""The commands that train and score. Tables are imported only if needed, so text starts fast."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -6,30 +6,28 @@ from typing import Any
 
 from ffm_gpu import metrics
 from ffm_gpu.arrays import Array
+from ffm_gpu.cli.files import check_output, check_plot, read_text, read_text_to_score, save_plot
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
 from ffm_gpu.cli.reports import LossTable, print_measures, print_stop
 from ffm_gpu.dataset import Dataset
-from ffm_gpu.errors import DataError, SettingError
-from ffm_gpu.formats.atomic import check_writable
-from ffm_gpu.formats.libffm import read_libffm, write_numbers
+from ffm_gpu.errors import SettingError
+from ffm_gpu.formats.libffm import write_numbers
 from ffm_gpu.loading import read_saved
 from ffm_gpu.model import FFM
-from ffm_gpu.objective import to_unit_interval
-from ffm_gpu.plots import import_pyplot, plot_learning_curve
+from ffm_gpu.objective import sigmoid, to_unit_interval
+from ffm_gpu.plots import plot_learning_curve
 from ffm_gpu.settings import check_integer
-
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
 
 
 def train(options: Namespace) -> None:
     model_path = options.model or f"{Path(options.train).name}.model"
-    _check_output(model_path, options.train, options.valid)
+    check_output(model_path, options.train, options.valid)
     settings = pick(options, MODEL_FLAGS)
     # Bad flags should not wait for a long read.
     FFM(1, 1, device="reference", **settings)
     schedule = _plan_epochs(options)
     if options.plot:
-        _check_plot(options.plot, model_path)
+        check_plot(options.plot, model_path)
     settings |= {"device": options.device, "n_jobs": options.n_jobs}
 
     if options.label is None:
@@ -44,9 +42,7 @@ def train(options: Namespace) -> None:
     if not options.quiet:
         print_stop(model)
     if options.plot:
-        figure = plot_learning_curve(model).figure
-        figure.savefig(options.plot)
-        import_pyplot().close(figure)
+        save_plot(plot_learning_curve(model), options.plot)
 
 
 def _plan_epochs(options: Namespace) -> dict[str, Any]:
@@ -62,7 +58,7 @@ def _train_on_text(options: Namespace, settings: dict[str, Any], schedule: dict[
 
     def read(path: str) -> Dataset:
         remedy = "for a table, name the column to predict with --label"
-        return _read_text(path, options.n_jobs, remedy).to(options.device)
+        return read_text(path, options.n_jobs, remedy).to(options.device)
 
     data, valid = read(options.train), read(options.valid) if options.valid else None
     model = FFM.for_data(data, **settings)
@@ -72,20 +68,18 @@ def _train_on_text(options: Namespace, settings: dict[str, Any], schedule: dict[
 
 
 def predict(options: Namespace) -> None:
-    _check_output(options.output, options.test, options.model)
-    saved = read_saved(options.model, options.device, options.n_jobs)
+    check_output(options.output, options.test, options.model)
+    saved = read_saved(options.model, options.device, options.n_jobs, normalize=options.norm)
     if isinstance(saved, FFM) or saved.takes_matrices:
-        remedy = f"{options.model} was not trained on a table, so pass libffm text"
-        data = _read_text(options.test, options.n_jobs, remedy)
-        predictions = saved.predict(data)
-        measures = _measure_text(
-            data, predictions, saved if isinstance(saved, FFM) else saved.model
-        )
+        data = read_text_to_score(options.test, options)
+        model, raw = saved if isinstance(saved, FFM) else saved.model, saved.raw(data)
+        predictions = sigmoid(raw) if model.settings.loss == "logistic" else raw
+        measures = _measure_text(data, predictions, model)
     else:
         from ffm_gpu.cli.tables import predict_table
 
-        predictions, measures = predict_table(saved, options)
-    write_numbers(predictions, options.output, options.n_jobs)
+        raw, predictions, measures = predict_table(saved, options)
+    write_numbers(raw if options.raw else predictions, options.output, options.n_jobs)
     print_measures(measures)
 
 
@@ -102,25 +96,3 @@ def demo(options: Namespace) -> None:
     from ffm_gpu.cli.tables import run_demo
 
     run_demo(options)
-
-
-def _read_text(path: str, n_jobs: int | None, remedy_for_a_table: str) -> Dataset:
-    try:
-        return read_libffm(path, n_jobs)
-    except DataError:
-        if _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:]):
-            raise
-        raise DataError(f"{path} is not libffm text; {remedy_for_a_table}.") from None
-
-
-def _check_output(path: str, *inputs: str | None) -> None:
-    check_writable(path)
-    if Path(path).is_file() and Path(path).resolve() in [Path(i).resolve() for i in inputs if i]:
-        raise SettingError(f"{path} is an input and would be overwritten; name another output.")
-
-
-def _check_plot(path: str, model_path: str) -> None:
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or path == model_path:
-        raise SettingError(f"--plot is {path!r}; name a new file that ends in .png, .svg or .pdf.")
-    check_writable(path)
-    import_pyplot()

@@ -5,7 +5,7 @@ import codecs
 from typing import Any, NoReturn
 
 from ffm_gpu import __version__
-from ffm_gpu.cli import commands
+from ffm_gpu.cli import commands, models
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, Flags
 
 
@@ -19,10 +19,10 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add_command(run: Any, purpose: str) -> argparse.ArgumentParser:
+    def add_command(run: Any, purpose: str, device: str = "auto") -> argparse.ArgumentParser:
         command = subparsers.add_parser(run.__name__, help=purpose, description=purpose)
         command.set_defaults(run=run)
-        command.add_argument("--device", default="auto", help="auto, cuda, cuda:N or cpu")
+        command.add_argument("--device", default=device, help="auto, cuda, cuda:N or cpu")
         command.add_argument("-s", dest="n_jobs", type=int, help="threads (default: all cores)")
         return command
 
@@ -42,8 +42,30 @@ def make_parser() -> argparse.ArgumentParser:
     command = add_command(commands.predict, "write one prediction a line, in the order of the rows")
     for name in ("test", "model", "output"):
         command.add_argument(name, metavar=name.upper())
+    command.add_argument("--raw", action="store_true", help="write logits, as xLearn does")
+    _add_norm_flag(command)
     tables = _add_table_group(command)
     tables.add_argument("--label", metavar="COLUMN", help="to measure on (default: as in training)")
+
+    purpose = "write a model of ours, libffm's or xLearn's in another format"
+    command = add_command(models.convert, purpose, device="cpu")
+    for name in ("model", "output"):
+        command.add_argument(name, metavar=name.upper())
+    command.add_argument(
+        "--to",
+        choices=models.FORMATS,
+        help="(default: by OUTPUT's suffix; else ours becomes libffm's, and theirs ours)",
+    )
+    _add_norm_flag(command)
+
+    purpose = "print a model's sizes, its settings and its strongest pairs of fields"
+    command = add_command(models.info, purpose, device="cpu")
+    command.add_argument("model", metavar="MODEL")
+    command.add_argument("--rows", metavar="FILE", help="to measure on (default: an estimate)")
+    command.add_argument("--top", type=int, default=10, help="pairs to print (default 10)")
+    command.add_argument("--plot", metavar="FILE", help="draw the heat map, as PNG or SVG")
+    _add_norm_flag(command)
+    _add_table_group(command)
 
     add_command(commands.demo, "train and score on a bundled table of flights")
     return parser
@@ -52,6 +74,11 @@ def make_parser() -> argparse.ArgumentParser:
 def _add_flags(group: Any, flags: Flags) -> None:
     for name, (flag, details) in flags.items():
         group.add_argument(flag, dest=name, **{"default": argparse.SUPPRESS, **details})
+
+
+def _add_norm_flag(command: argparse.ArgumentParser) -> None:
+    purpose = "whether an xLearn model scales rows to length 1, which its file does not record"
+    command.add_argument("--norm", action=argparse.BooleanOptionalAction, help=purpose)
 
 
 def _add_table_group(command: argparse.ArgumentParser) -> Any:

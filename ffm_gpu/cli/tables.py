@@ -16,6 +16,7 @@ from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.flights import split_flights
 from ffm_gpu.formats.tables import drop_empty_rows, read_table
 from ffm_gpu.labels import Labels
+from ffm_gpu.objective import sigmoid
 from ffm_gpu.predictor import Predictor, Sample
 
 
@@ -50,24 +51,24 @@ def _fit_aloud(
 ) -> Predictor:
     def introduce(predictor: Predictor) -> None:
         print(predictor.summarize(valid.rows if valid else None))
-        goal = predictor.label
-        if predictor.classes:
-            goal = f"the probability that {goal} is {predictor.classes[1]}"
-        print(f"\nPredicting {goal}.")
+        print(f"\nPredicting {predictor.goal}.")
 
     params = params | {"callbacks": [LossTable(is_classifier)]}
     return Predictor.fit(train, valid, params, is_classifier, on_start=introduce)
 
 
-def predict_table(predictor: Predictor, options: Namespace) -> tuple[Array, dict[str, float]]:
-    """The predictions, and their measures if the table has labels."""
+def predict_table(
+    predictor: Predictor, options: Namespace
+) -> tuple[Array, Array, dict[str, float]]:
+    """The raw scores, the predictions, and their measures if the table has labels."""
     table = read_table(options.test, options.delimiter, options.encoding)
     label = options.label or predictor.label
     if options.label:
         table.require([label])
     is_input = isinstance(predictor.encoder, Encoder) and label in predictor.encoder.columns
     rows = table if is_input else table.without(label)
-    predictions = predictor.predict(predictor.encoder.transform(rows))
+    raw = predictor.raw(predictor.encoder.transform(rows))
+    predictions = sigmoid(raw) if predictor.classes else raw
     measures = {}
     if label in table.columns and table.n_rows and not is_input:
         try:
@@ -75,7 +76,8 @@ def predict_table(predictor: Predictor, options: Namespace) -> tuple[Array, dict
             measures = metrics.measure(labels, predictions, None, bool(predictor.classes))
         except DataError as error:  # Rows to predict on often hold a placeholder for the label.
             warnings.warn(f"The predictions are not measured. {error}", stacklevel=1)
-    return predictions.astype(np.float32) if predictor.classes else predictions, measures
+    dtype = np.float32 if predictor.classes else np.float64
+    return raw.astype(dtype), predictions.astype(dtype), measures
 
 
 def run_demo(options: Namespace) -> None:

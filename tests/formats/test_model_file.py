@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from ffm_gpu import FFM, Dataset, Encoder, ModelFileError, load
+from tests.peers import XLEARN, load_peer, read_rows
 from tests.samples import assert_same_weights, click_data, clicks
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -87,6 +88,13 @@ def test_the_documented_scorer_is_right(documented, name):
     expected = json.loads((GOLDEN / f"{name}.json").read_text())
     found = [documented["predict"](GOLDEN / f"{name}.safetensors", row) for row in expected["rows"]]
     assert_allclose(found, expected["predictions"], rtol=1e-5)
+
+
+def test_the_documented_scorer_is_right_for_a_model_from_xlearn(documented, tmp_path):
+    model, data = load_peer(XLEARN), read_rows()
+    model.save(tmp_path / "model")
+    found = [documented["predict"](tmp_path / "model", row) for row in data.to_rows()]
+    assert_allclose(found, model.predict(data), rtol=1e-5)
 
 
 def test_the_documented_keys_are_right(documented):

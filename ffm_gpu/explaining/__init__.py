@@ -1,0 +1,7 @@
+"""What a model makes of a row, of a pair of fields and of one value. See docs/explaining.md."""
+
+from ffm_gpu.explaining.contributions import Explanation, explain
+from ffm_gpu.explaining.importance import Importance, measure_importance
+from ffm_gpu.explaining.vectors import Feature, find_vectors
+
+__all__ = ["Explanation", "Feature", "Importance", "explain", "find_vectors", "measure_importance"]

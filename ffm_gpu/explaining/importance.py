@@ -1,0 +1,98 @@
+"""How far each pair of fields moves the raw score."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, move
+from ffm_gpu.errors import DataError
+from ffm_gpu.explaining.invention import invent_rows
+from ffm_gpu.explaining.terms import Splitter, Terms, list_pairs
+from ffm_gpu.fitted import Fitted
+from ffm_gpu.settings import check_integer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Importance:
+    """Standard deviations, over rows, of the terms that `explain` gives.
+
+    Attributes
+    ----------
+    fields : list of str
+        The names of a table's columns, or else the fields' ids.
+    matrix : array of shape (n_fields, n_fields)
+        Symmetric: that of each pair's term. The diagonal is for the pairs inside one field.
+    by_field, linear : array of shape (n_fields,)
+        Those of each field's whole contribution, and of its linear term.
+    """
+
+    fields: list[str]
+    matrix: Array
+    by_field: Array
+    linear: Array
+
+    def __repr__(self) -> str:
+        return f"Importance(n_fields={len(self.fields)}, strongest={self.strongest(1)})"
+
+    def strongest(self, n_pairs: int = 10) -> list[tuple[str, str, float]]:
+        """Up to `n_pairs` of `(field, field, importance)`, from the top, without the zeros."""
+        firsts, seconds = list_pairs(len(self.fields))
+        sizes = self.matrix[firsts, seconds]
+        top = np.argsort(-sizes, kind="stable")[: check_integer("n_pairs", n_pairs)]
+        names = self.fields
+        return [(names[firsts[p]], names[seconds[p]], float(sizes[p])) for p in top if sizes[p]]
+
+
+def measure_importance(model: Any, rows: Any = None) -> Importance:
+    """Measure how much each field and each pair of fields makes the raw score vary.
+
+    Parameters
+    ----------
+    model : FFM, FFMClassifier or FFMRegressor
+    rows : Dataset, or what the estimator predicts on; optional
+        A Dataset's sample weights count. Without rows, the result is an estimate from the model
+        alone, which takes the fields to be independent.
+    """
+    fitted = Fitted.of(model)
+    data = invent_rows(fitted) if rows is None else fitted.encode(rows)
+    weights = np.ones(data.n_rows) if data.weights is None else move(data.weights, np)
+    if not weights.any():
+        raise DataError(f"{data.source} has no rows that count; importance needs at least one.")
+
+    n_fields, splitter = fitted.model.n_fields, Splitter(fitted, data)
+    spreads = [_Spread() for _ in Terms._fields]
+    for block in splitter.cut():
+        terms = Terms.zeros(block.stop - block.start, n_fields, with_pairs=True)
+        splitter.split(block, terms)
+        for spread, part in zip(spreads, terms, strict=True):
+            spread.add(part, weights[block])
+
+    linear, by_field, by_pair = (spread.measure(weights.sum()) for spread in spreads)
+    matrix, (firsts, seconds) = np.empty((n_fields, n_fields)), list_pairs(n_fields)
+    matrix[firsts, seconds] = matrix[seconds, firsts] = by_pair
+    return Importance(fitted.name_fields(), matrix, by_field, linear)
+
+
+class _Spread:
+    """The standard deviation of each column, from blocks of rows.
+
+    The sums are taken around the first row, so that a large mean does not cancel.
+    """
+
+    def __init__(self) -> None:
+        self._centre: Array = None
+        self._sums: Array = 0.0
+        self._squares: Array = 0.0
+
+    def add(self, block: Array, weights: Array) -> None:
+        """Overwrites `block`."""
+        if self._centre is None:
+            self._centre = block[0].copy()
+        block -= self._centre
+        self._sums += np.einsum("r,rc->c", weights, block)
+        self._squares += np.einsum("r,rc->c", weights, np.square(block, out=block))
+
+    def measure(self, total_weight: float) -> Array:
+        variances = self._squares / total_weight - (self._sums / total_weight) ** 2
+        return np.sqrt(variances.clip(0))

@@ -1,0 +1,93 @@
+"""The weights behind one value of one column."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, move
+from ffm_gpu.errors import DataError
+from ffm_gpu.fitted import Fitted
+from ffm_gpu.settings import check_integer
+
+if TYPE_CHECKING:
+    from ffm_gpu.encoding import Encoder
+
+
+class Feature(NamedTuple):
+    """One entry that a cell becomes, with its weights on the scale of the raw score."""
+
+    field: str
+    id: int
+    value: float  # of the entry, before the row is scaled to unit length
+    is_rare: bool  # The cell is rare or unseen, and shares its weights with all such cells.
+    linear: float
+    vectors: dict[str, Array]  # by the name of the other field in a pair
+
+
+def find_vectors(model: Any, column: Any, value: Any) -> list[Feature]:
+    """The features that `value` has in `column`.
+
+    A category has one. A time has one for each part, a list one for each item, and a number may
+    have a coarse bin beside its fine one.
+
+    Parameters
+    ----------
+    model : FFM, FFMClassifier or FFMRegressor
+    column, value
+        A column's name and a raw value. If the model was not trained on a table, a field's id and
+        a feature's id.
+    """
+    fitted = Fitted.of(model)
+    field_ids, feature_ids = fitted.state.list_ids()
+    if fitted.encoder is None:
+        _require(field_ids, "field", column)
+        _require(feature_ids, "feature", value)
+        entries = [(str(column), int(value), 1.0, False)]
+    else:
+        entries = list(_encode_cell(fitted.encoder, str(column).strip(), value))
+    return [
+        Feature(field, feature, size, is_rare, *_read_weights(fitted, feature_ids == feature))
+        for field, feature, size, is_rare in entries
+    ]
+
+
+def _require(ids: Array, name: str, wanted: Any) -> None:
+    if check_integer(f"The {name}", wanted, least=0) not in ids:
+        raise DataError(f"This model has no {name} {wanted}; pass an id that it was trained on.")
+
+
+def _encode_cell(
+    encoder: "Encoder", name: str, value: Any
+) -> Iterator[tuple[str, int, float, bool]]:
+    """The first four items of each `Feature`."""
+    from ffm_gpu.encoding.fields import RARE  # An FFM alone needs no Arrow.
+    from ffm_gpu.encoding.table import Table
+
+    if name not in encoder.columns:
+        known = ", ".join(map(repr, encoder.columns))
+        raise DataError(f"This model does not use a column {name!r}; use one of {known:.200}.")
+    table = Table.of({name: [value]}, source="The value for")
+    with table.blame(name):
+        parts = encoder.columns[name].encode(table.cells(name))
+
+    owners = [owner for owner, column in encoder.columns.items() for _ in column.fields]
+    fields, starts = encoder.fields, encoder.starts
+    for place, entries in enumerate(parts, start=owners.index(name)):
+        field_name, field = fields[place]
+        sizes = np.ones(len(entries.slots)) if entries.sizes is None else entries.sizes
+        for slot, size in zip(entries.slots.tolist(), sizes.tolist(), strict=True):
+            is_rare = slot == RARE and field.method != "hash"
+            yield field_name, int(starts[place]) + slot, size, is_rare
+
+
+def _read_weights(fitted: Fitted, is_wanted: Array) -> tuple[float, dict[str, Array]]:
+    """Zeros for a feature that training never met, as the model ignores it."""
+    state, layout = fitted.state, fitted.state.weights.layout
+    record = np.zeros(layout.width)
+    if is_wanted.any():
+        with fitted.backend.activate():
+            record[:] = move(state.weights.table[int(is_wanted.argmax())], np)
+    vectors = record[: layout.tail].reshape(layout.n_fields, -1)[:, : layout.n_factors]
+    by_name = zip(fitted.name_fields(), vectors * state.units["factors"], strict=True)
+    return float(record[layout.tail]) * state.units["linear"], dict(by_name)

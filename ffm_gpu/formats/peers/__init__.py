@@ -1,0 +1,1 @@
+"""The binary models of libffm and xLearn. See docs/interchange.md."""
