@@ -11,7 +11,7 @@ from ffm_gpu.backends.cpu.requests import Request
 from ffm_gpu.backends.cpu.server import Server
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
-from ffm_gpu.inputs import check_range, prepare_rows
+from ffm_gpu.inputs import check_range, prepare_rows, score_strays
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.rows import Rows, arrange
 from ffm_gpu.serving.requests import check_request, read_request, rows_of
@@ -130,6 +130,8 @@ def _score_joined_rows(
         joined = Dataset(join(shared, rows, start, start + size), source=data.source)
         prepared = prepare_rows(state, backend, joined)
         scores[start : start + size] = backend.score(state.weights, prepared)
+        if (strays := score_strays(state, backend, joined)) is not None:
+            scores[start : start + size] += strays.astype(backend.dtype)
     return scores
 
 

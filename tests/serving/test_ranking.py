@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ffm_gpu import DataError, Dataset, Scorer, SettingError, load
+from ffm_gpu import FFM, DataError, Dataset, Scorer, SettingError, load
 from ffm_gpu.arrays import move, on_gpu
+from tests.samples import randomize
 from tests.serving.conftest import N_FEATURES, N_FIELDS, draw_rows, make_model
 
 IDS = np.random.default_rng(0).integers(N_FEATURES, size=(12, N_FIELDS))
@@ -39,10 +40,23 @@ def test_a_scorer_ranks_rows_that_share_fields(path, serving, gap, n_factors, no
     model = make_model(gap=gap, n_factors=n_factors, normalize=normalize, loss="squared")
     model.save(path, serving=serving)
     model, scorer = load(path, "reference"), Scorer(path)
-    rows = draw_rows(2, 20, 8, gap=gap or 1)
+    rows = draw_rows(2, 20, 20, gap=gap or 1)
     for context in [[], [(0, 0, 0.0)], *draw_rows(3, 5, 15, gap=gap or 1)]:
         ranking = scorer.rank(context, Dataset.from_rows(rows))
         assert_ranks(ranking, model, [context + row for row in rows])
+
+
+@pytest.mark.parametrize("serving", ["float32", "float16"])
+def test_a_model_from_xlearn_scores_features_in_unknown_fields(device, path, serving):
+    model = FFM.for_data(Dataset.from_ids([[0, 1], [2, 3]]), device="cpu")
+    randomize(model)._state.scores_strays = True
+    model.save(path, serving=serving)
+    model, scorer = load(path, device), Scorer(path)
+    context, rows = [(0, 1, 1.0), (5, 2, 2.0)], draw_rows(0, 9, 6, n_fields=4, n_features=6)
+    for ranker in (model, scorer):
+        ranking = ranker.rank(context, Dataset.from_rows(rows))
+        assert_ranks(ranking, model, [context + row for row in rows])
+    assert_allclose([*map(scorer.raw, rows)], model.raw(Dataset.from_rows(rows)), atol=1e-5)
 
 
 def test_huge_values_are_scaled_before_they_multiply():

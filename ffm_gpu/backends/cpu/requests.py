@@ -21,6 +21,7 @@ from ffm_gpu.backends.cpu.native import (
     Ints,
     Longs,
     Pointer,
+    Records,
     Shorts,
     Single,
     compiled,
@@ -32,6 +33,8 @@ from ffm_gpu.backends.cpu.scoring import score_linear, score_row
 from ffm_gpu.backends.cpu.simd import add_to, load, load_halves, prefetch, store, total, zeros
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, get_value
 from ffm_gpu.rows import HOLE
+
+_FEW_ENTRIES = 12
 
 
 class Source(NamedTuple):
@@ -47,6 +50,7 @@ class Source(NamedTuple):
     stride: int
     width: int
     normalize: bool
+    scores_strays: bool
 
 
 class Desk(NamedTuple):
@@ -59,6 +63,7 @@ class Desk(NamedTuple):
     offsets: Longs
     fields: Ints
     repeats: Flags  # null
+    records: Records  # where their weights lie
     widened: Floats  # a table of their records, if the source has `halves`
     # Of the context.
     partners: Floats  # a record for each field
@@ -81,11 +86,12 @@ class Request(NamedTuple):
 def score_request(source: Source, address: DeskAddress, request: Request) -> float:
     """The request's score; NaN if an id is negative, or out of range with no vocabulary."""
     desk = address[0]
-    n_known, _ = _take_request(source, desk, request)
+    n_known, _, strays = _take_request(source, desk, request)
     if n_known < 0:
         return math.nan
-    model, data, extent = _pool(source, desk, n_known)
-    return float(score_row(model, data, desk.pools, extent, Wanted(desk.pools.records, 0)))
+    model, data = _view_row(source, desk, n_known)
+    extent = pool_row(model, data, desk.pools, 0)
+    return float(score_row(model, data, desk.pools, extent, Wanted(desk.records, 0)) + strays)
 
 
 @kernel
@@ -103,54 +109,87 @@ def score_candidates(
     The candidates' ids are the model's own, or `HOLE`. A grid has a field for each column.
     """
     desk = address[0]
-    nothing = Wanted(desk.pools.records, 0)
-    n_known, context_squares = _take_request(source, desk, context)
-    model, data, extent = _pool(source, desk, n_known)
+    nothing = Wanted(desk.records, 0)
+    n_known, context_squares, strays = _take_request(source, desk, context)
+    model, data = _view_row(source, desk, n_known)
+    extent = pool_row(model, data, desk.pools, 0)
     linear = score_linear(model, data, 0, n_known)
     pairs = score_row(model, data, desk.pools, extent, nothing) - linear
-    linear -= score_linear(model, data, 0, 0)
+    linear += strays - score_linear(model, data, 0, 0)
     _make_partners(source, model, desk, extent)
     n_lines, n_entries = extent.n_lines, get_span(candidates, stop - 1)[1]
+    context_length = math.sqrt(context_squares) if source.normalize else 1.0
 
     for row in range(start, stop):
-        first, last = get_span(candidates, row)
-        scale = share = 1.0  # The joined row's values are these times its two parts' values.
-        if source.normalize:
-            squares = context_squares
-            for entry in range(first, last):
-                squares += np.float64(get_value(candidates, entry)) ** 2
-            scale = _find_scale(squares)
-            share = math.sqrt(context_squares) * scale
-        n_known = 0
-        for entry in range(first, last):
-            field = candidates.fields[entry if candidates.offsets else entry - first]
-            value = get_value(candidates, entry) * scale
-            n_known = _keep(desk, n_known, field, candidates.features[entry], value)
-        model, data, extent = _pool(source, desk, n_known)
+        n_known, scale, strays = _take_candidate(source, desk, candidates, row, context_squares)
+        model, data = _view_row(source, desk, n_known)
+        last = get_span(candidates, row)[1]
         n_upcoming = 0 if source.halves else min(n_known, n_entries - last)
         between = _score_partners(model, desk, n_lines, candidates.features + last, n_upcoming)
-        own = score_row(model, data, desk.pools, extent, nothing)
-        scores[row] = own + share * (linear + between + share * pairs)
+        if context.n_entries and n_known <= _FEW_ENTRIES:
+            own = _score_few(model, desk, n_known)
+        else:
+            own = score_row(model, data, desk.pools, pool_row(model, data, desk.pools, 0), nothing)
+        share = context_length * scale  # what the context's values are multiplied by in this row
+        scores[row] = own + strays + share * (linear + between + share * pairs)
 
 
 @compiled
-def _take_request(source: Source, desk: Desk, request: Request) -> tuple[int, float]:
-    """Put the known entries on the desk. Gives their count, or -1, and the row's squared length."""
-    squares = 0.0
+def _take_request(source: Source, desk: Desk, request: Request) -> tuple[int, float, float]:
+    """Put the known entries on the desk.
+
+    Gives their count, or -1 for an invalid id; the row's squared length; and its strays' score.
+    """
+    squares = strays = 0.0
     for entry in range(request.n_entries):
         field = request.fields[entry] if request.fields else entry
         feature = request.features[entry]
         is_beyond = field >= source.n_fields or feature >= source.n_features
         if field < 0 or feature < 0 or (is_beyond and not source.feature_ids):
-            return -1, 0.0
+            return -1, squares, strays
         squares += np.float64(request.values[entry]) ** 2 if request.values else 1.0
     scale, n_known = _find_scale(squares) if source.normalize else 1.0, 0
     _find_places(source.feature_ids, source.n_features, request.features, request, desk.features)
     _find_places(source.field_ids, source.n_fields, request.fields, request, desk.fields)
     for entry in range(request.n_entries):
         value = request.values[entry] * scale if request.values else scale
+        strays += _score_stray(source, desk.fields[entry], desk.features[entry], value)
         n_known = _keep(desk, n_known, desk.fields[entry], desk.features[entry], value)
-    return n_known, squares
+    return n_known, squares, strays
+
+
+@compiled
+def _take_candidate(
+    source: Source, desk: Desk, candidates: Data, row: int, squares: float
+) -> tuple[int, float, float]:
+    """Put a row's known entries on the desk, scaled as beside a context with these `squares`.
+
+    Gives their count, that scale, and the score of the row's strays.
+    """
+    first, last = get_span(candidates, row)
+    if candidates.values:
+        for entry in range(first, last):
+            squares += np.float64(candidates.values[entry]) ** 2
+    else:
+        squares += last - first
+    scale, n_known, strays = _find_scale(squares) if source.normalize else 1.0, 0, 0.0
+    fields = candidates.fields + (0 if candidates.offsets else -first)
+    for entry in range(first, last):
+        feature, value = candidates.features[entry], get_value(candidates, entry) * scale
+        if fields[entry] == HOLE:
+            strays += _score_stray(source, HOLE, feature, value)
+        n_known = _keep(desk, n_known, fields[entry], feature, value)
+    return n_known, scale, strays
+
+
+@compiled
+def _score_stray(source: Source, field: int, feature: int, value: float) -> float:
+    """See `inputs.score_strays`."""
+    if not (source.scores_strays and field == HOLE and feature != HOLE):
+        return 0.0
+    tail = source.n_fields * source.stride
+    weight = source.linear[feature] if source.halves else source.table[feature * source.width + tail]
+    return float(weight * value)
 
 
 @compiled
@@ -192,8 +231,8 @@ def _keep(desk: Desk, n_known: int, field: int, feature: int, value: float) -> i
 
 
 @compiled
-def _pool(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data, Extent]:
-    """Pool the entries on the desk. With 16-bit factors, their model is a table of their own."""
+def _view_row(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data]:
+    """The entries on the desk as row 0. With 16-bit factors, their model is a table of their own."""
     table, n_features, tail = source.table, source.n_features, source.n_fields * source.stride
     if source.halves:
         table, n_features = desk.widened, n_known
@@ -213,7 +252,7 @@ def _pool(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data, Extent
     data = Data(
         desk.features, desk.values, desk.offsets, desk.fields, desk.repeats, np.float32(1), 0
     )
-    return model, data, pool_row(model, data, desk.pools, 0)
+    return model, data
 
 
 @compiled
@@ -251,3 +290,22 @@ def _score_partners(
             products += load(record + column, LINE) * load(partner + column, LINE)
         sums += products * desk.values[entry]
     return total(sums)
+
+
+@compiled
+def _score_few(model: Model, desk: Desk, n_known: int) -> Single:
+    """The score of the row on the desk, pair by pair, which spares a short row its pooling."""
+    linear, pairs = get_record(model, model.n_features)[model.tail], zeros(QUAD)
+    records = desk.records
+    for entry in range(n_known):
+        records[entry] = get_record(model, desk.features[entry])
+        linear += records[entry][model.tail] * desk.values[entry]
+    for lane in range(0, model.stride, QUAD):
+        for entry in range(1, n_known):
+            own, column = records[entry] + lane, desk.fields[entry] * model.stride + lane
+            sums = zeros(QUAD)
+            for other in range(entry):
+                partner = load(records[other] + column, QUAD) * desk.values[other]
+                sums += partner * load(own + desk.fields[other] * model.stride, QUAD)
+            pairs += sums * desk.values[entry]
+    return linear + total(pairs)

@@ -29,6 +29,7 @@ class _Scratch:
             offsets=allocate(2, np.int64),
             fields=allocate(n_entries, np.int32),
             repeats=None,
+            records=allocate(n_entries, np.uintp),
             widened=allocate((n_entries + 1) * layout.width, np.float32) if has_halves else None,
             partners=allocate(layout.n_fields * layout.width, np.float32),
             lines=allocate(layout.width // LINE, np.int64),
@@ -60,6 +61,7 @@ class Server:
             stride=layout.stride,
             width=layout.width,
             normalize=state.settings.normalize,
+            scores_strays=state.scores_strays,
         )
 
     def score(self, request: Request) -> float:
