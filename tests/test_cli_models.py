@@ -50,6 +50,14 @@ def test_a_converted_xlearn_model_needs_no_flag(run, form):
     assert f"optimizer state {'no' if form == 'serving' else 'yes'}" in run("info ours")
 
 
+@pytest.mark.parametrize(("form", "error"), [("serving-16", 5e-3), ("libffm-scalar", 0)])
+def test_converts_to_the_other_formats(run, form, error):
+    run(f"convert --to {form} libffm out")
+    assert Path("out").read_bytes() != Path("libffm").read_bytes()
+    found, expected = (load(path, "cpu").raw(read_rows()) for path in ("out", "libffm"))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=error)
+
+
 def test_the_suffix_chooses_onnx(run):
     onnx = pytest.importorskip("onnx", reason="needs the extra onnx")
     run("convert libffm model.onnx")

@@ -67,7 +67,7 @@ def _encode_cell(
     if name not in encoder.columns:
         known = ", ".join(map(repr, encoder.columns))
         raise DataError(f"This model does not use a column {name!r}; use one of {known:.200}.")
-    table = Table.of({name: [value]}, source="The value for")
+    table = Table.of({name: [value]}, source="value")
     with table.blame(name):
         parts = encoder.columns[name].encode(table.cells(name))
 
