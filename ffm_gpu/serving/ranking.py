@@ -1,11 +1,10 @@
 """Score one context joined to each of many candidates, and find the best."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.arrays import Array, largest, move, namespace
+from ffm_gpu.arrays import Array, largest, move, namespace, on_gpu
 from ffm_gpu.backends.contract import Backend
 from ffm_gpu.backends.cpu.requests import Request
 from ffm_gpu.backends.cpu.server import Server
@@ -17,6 +16,7 @@ from ffm_gpu.rows import Rows, arrange
 from ffm_gpu.serving.requests import check_request, read_request, rows_of
 from ffm_gpu.settings import check_integer
 from ffm_gpu.state import State
+from ffm_gpu.vocabulary import Numbering
 
 _JOINED_ENTRIES = 2**24  # at a time, which bounds the working memory on a GPU
 
@@ -46,7 +46,14 @@ class Candidates(NamedTuple):
             )
         fields, _, _, n_entries = context
         first_field = int(fields[-1]) + 1 if fields is not None and n_entries else n_entries
-        return cls(replace(Dataset.from_ids(given), source=source), first_field)
+        rows = Rows(given) if _are_plain_ids(given) else Dataset.from_ids(given).rows
+        return cls(Dataset(rows, source=source), first_field)
+
+
+def _are_plain_ids(given: Any) -> bool:
+    """Whether `Dataset.from_ids`, which takes a while, would keep an array as it is."""
+    is_grid = type(given) is np.ndarray and given.ndim == 2 and given.flags.c_contiguous
+    return bool(is_grid and given.dtype == np.int32 and given.min(initial=0) >= 0)
 
 
 def rank(state: State, backend: Backend, context: Any, given: Any, top_k: int | None) -> Ranking:
@@ -83,25 +90,26 @@ def score_on_cpu(
 ) -> Array:
     """Compute the context's own pairs once."""
     check_request(state, context, "context")
-    data, layout, known = candidates.data, state.weights.layout, state.vocabulary
-    rows = data.rows.moved(np)
-    fields = candidates.first_field + np.arange(data.n_fields) if rows.is_grid else rows.fields
+    (data, first_field), layout, known = candidates, state.weights.layout, state.vocabulary
+    rows = data.rows.moved(np) if on_gpu(data.rows.features) else data.rows
+    features, fields = rows.features, rows.fields
+    if fields is None:
+        fields = np.arange(first_field, first_field + data.n_fields, dtype=np.int32)
+    if known is None:
+        check_range(data.source, rows, "feature", layout.n_features, n_threads)
+        if fields.max(initial=0) >= layout.n_fields:
+            place = Rows(fields[None]) if rows.is_grid else Rows(fields, offsets=rows.offsets)
+            check_range(data.source, place, "field", layout.n_fields, n_threads)
+    else:
+        features = _number(known.features, features, n_threads)
+        fields = _number(known.fields, fields, n_threads)
+    numbered = Rows(features, rows.values, rows.offsets, fields, longest=rows.longest)
+    return server.score_joined(context, numbered, n_threads)
 
-    def number(name: str, ids: Array, end: int) -> Array:
-        numbering = getattr(known, f"{name}s", None)
-        if numbering is None:
-            place = Rows(np.atleast_2d(ids)) if rows.is_grid else Rows(ids, offsets=rows.offsets)
-            check_range(data.source, place, name, end, n_threads)
-        elif not (numbering.keeps(end) and largest(ids, n_threads) < end):
-            return numbering.number(ids, n_threads)
-        return ids.astype(np.int32, copy=False)
 
-    rows = replace(
-        rows,
-        features=number("feature", rows.features, layout.n_features),
-        fields=number("field", fields, layout.n_fields),
-    )
-    return server.score_joined(context, rows, n_threads)
+def _number(numbering: Numbering, ids: Array, n_threads: int) -> Array:
+    are_own = numbering.keeps(len(numbering)) and largest(ids, n_threads) < len(numbering)
+    return ids if are_own else numbering.number(ids, n_threads)
 
 
 def _score_joined_rows(

@@ -63,20 +63,19 @@ def rows_of(request: Request) -> Rows:
 def check_request(state: State, request: Request, source: str) -> None:
     """Raise for the ids that `FFM` would refuse."""
     layout = state.weights.layout
-    offsets, fields, features, _ = rows_of(request).entries()
+    fields = range(request.n_entries) if request.fields is None else request.fields.tolist()
     for name, ids, n_ids, end in (
         ("field", fields, layout.n_fields, 2**31),
-        ("feature", features, layout.n_features, 2**63),
+        ("feature", request.features.tolist(), layout.n_features, 2**63),
     ):
-        listed = ids.tolist() or [0]
-        least, most = min(listed), max(listed)
+        least, most = min(ids, default=0), max(ids, default=0)
         if least < 0 or most >= end:
             stray = least if least < 0 else most
             raise DataError(
                 f"{source}: got the {name} {stray}; use an integer from 0 to {end - 1}."
             )
         if state.vocabulary is None and most >= n_ids:
-            check_range(source, Rows(ids, offsets=offsets), name, n_ids, n_threads=1)
+            check_range(source, Rows(np.array([ids])), name, n_ids, n_threads=1)
 
 
 def _read_plain_entries(row: Any) -> Request | None:

@@ -92,6 +92,7 @@ def test_a_catalogue_on_the_gpu_is_ranked_there(gpu):
         ([-1], ITEMS, "context: got the feature -1"),
         ([N_FEATURES], ITEMS, "context row 0: got the feature 40"),
         (CONTEXT, [[0], [N_FEATURES]], "candidates row 1: got the feature 40"),
+        (CONTEXT, np.int32([[0], [-1]]), "row 1: got the feature -1"),
         (CONTEXT, IDS[:, :5], "candidates row 0: got the field 11"),
         (CONTEXT, [1, 2], r"the shape \(2,\)"),
         (CONTEXT, {"item": [1]}, "candidates is a table"),

@@ -30,7 +30,7 @@ from ffm_gpu.backends.cpu.native import (
 )
 from ffm_gpu.backends.cpu.pools import Extent, Pools, pool_row
 from ffm_gpu.backends.cpu.scoring import score_linear, score_row
-from ffm_gpu.backends.cpu.simd import add_to, load, load_halves, prefetch, store, total, zeros
+from ffm_gpu.backends.cpu.simd import add_to, load, load_halves, store, total, zeros
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, get_value
 from ffm_gpu.rows import HOLE
 
@@ -64,7 +64,8 @@ class Desk(NamedTuple):
     fields: Ints
     repeats: Flags  # null
     records: Records  # where their weights lie
-    widened: Floats  # a table of their records, if the source has `halves`
+    widened: Floats  # a table of their records, if the source has `halves`,
+    places: Ints  # and their features in it: 0, 1, 2, ...
     # Of the context.
     partners: Floats  # a record for each field
     lines: Longs  # the `Pools.lines`, outside which partners are zero
@@ -116,18 +117,15 @@ def score_candidates(
     linear = score_linear(model, data, 0, n_known)
     pairs = score_row(model, data, desk.pools, extent, nothing) - linear
     linear += strays - score_linear(model, data, 0, 0)
-    _make_partners(source, model, desk, extent)
-    n_lines, n_entries = extent.n_lines, get_span(candidates, stop - 1)[1]
+    _make_partners(source, model, data, desk, extent)
     context_length = math.sqrt(context_squares) if source.normalize else 1.0
 
     for row in range(start, stop):
         n_known, scale, strays = _take_candidate(source, desk, candidates, row, context_squares)
         model, data = _view_row(source, desk, n_known)
-        last = get_span(candidates, row)[1]
-        n_upcoming = 0 if source.halves else min(n_known, n_entries - last)
-        between = _score_partners(model, desk, n_lines, candidates.features + last, n_upcoming)
+        between = _score_partners(model, data, desk, extent.n_lines)
         if context.n_entries and n_known <= _FEW_ENTRIES:
-            own = _score_few(model, desk, n_known)
+            own = _score_few(model, data, desk.records)
         else:
             own = score_row(model, data, desk.pools, pool_row(model, data, desk.pools, 0), nothing)
         share = context_length * scale  # what the context's values are multiplied by in this row
@@ -188,7 +186,9 @@ def _score_stray(source: Source, field: int, feature: int, value: float) -> floa
     if not (source.scores_strays and field == HOLE and feature != HOLE):
         return 0.0
     tail = source.n_fields * source.stride
-    weight = source.linear[feature] if source.halves else source.table[feature * source.width + tail]
+    weight = (
+        source.linear[feature] if source.halves else source.table[feature * source.width + tail]
+    )
     return float(weight * value)
 
 
@@ -232,10 +232,11 @@ def _keep(desk: Desk, n_known: int, field: int, feature: int, value: float) -> i
 
 @compiled
 def _view_row(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data]:
-    """The entries on the desk as row 0. With 16-bit factors, their model is a table of their own."""
-    table, n_features, tail = source.table, source.n_features, source.n_fields * source.stride
+    """The entries on the desk as row 0. With 16-bit factors, they get a table of their own."""
+    table, features, n_features = source.table, desk.features, source.n_features
+    tail = source.n_fields * source.stride
     if source.halves:
-        table, n_features = desk.widened, n_known
+        table, features, n_features = desk.widened, desk.places, n_known
         for entry in range(n_known):
             feature, record = desk.features[entry], table + entry * source.width
             halves, column = source.halves + feature * tail, 0
@@ -245,18 +246,16 @@ def _view_row(source: Source, desk: Desk, n_known: int) -> tuple[Model, Data]:
             while column < tail:
                 store(record + column, load_halves(halves + column, QUAD))
                 column += QUAD
-            record[tail], desk.features[entry] = source.linear[feature], entry
+            record[tail] = source.linear[feature]
         table[n_known * source.width + tail] = source.linear[source.n_features]
     desk.offsets[1] = n_known
     model = Model(table, table, n_features, source.stride, tail, source.width)
-    data = Data(
-        desk.features, desk.values, desk.offsets, desk.fields, desk.repeats, np.float32(1), 0
-    )
+    data = Data(features, desk.values, desk.offsets, desk.fields, desk.repeats, np.float32(1), 0)
     return model, data
 
 
 @compiled
-def _make_partners(source: Source, model: Model, desk: Desk, extent: Extent) -> None:
+def _make_partners(source: Source, model: Model, data: Data, desk: Desk, extent: Extent) -> None:
     """Make the partners of the context, which is the row on the desk."""
     for line in range(extent.n_lines):
         desk.lines[line] = desk.pools.lines[line]
@@ -266,46 +265,39 @@ def _make_partners(source: Source, model: Model, desk: Desk, extent: Extent) -> 
             store(partner + desk.lines[line], zeros(LINE))
         for lane in range(0, model.stride, QUAD):
             for entry in range(extent.stop):
-                vector = get_record(model, desk.features[entry]) + field * model.stride
+                vector = get_record(model, data.features[entry]) + field * model.stride
                 target = partner + desk.fields[entry] * model.stride
                 add_to(target + lane, load(vector + lane, QUAD) * desk.values[entry])
 
 
 @compiled
-def _score_partners(
-    model: Model, desk: Desk, n_lines: int, upcoming: Ints, n_upcoming: int
-) -> Single:
-    """`sum_a x_a <V[j_a], Q[f_a]>` for the row on the desk. Fetches the `upcoming` meanwhile."""
+def _score_partners(model: Model, data: Data, desk: Desk, n_lines: int) -> Single:
+    """`sum_a x_a <V[j_a], Q[f_a]>`."""
     sums = zeros(LINE)
-    for entry in range(desk.offsets[1]):
-        record = get_record(model, desk.features[entry])
-        wanted = get_record(model, upcoming[entry]) if entry < n_upcoming else record
-        vector = desk.fields[entry] * model.stride
-        prefetch(wanted + vector)
-        prefetch(wanted + model.tail)
-        partner, products = desk.partners + desk.fields[entry] * model.width, zeros(LINE)
+    for entry in range(data.offsets[1]):
+        record, products = get_record(model, data.features[entry]), zeros(LINE)
+        partner = desk.partners + data.fields[entry] * model.width
         for line in range(n_lines):
             column = desk.lines[line]
-            prefetch(wanted + column)
             products += load(record + column, LINE) * load(partner + column, LINE)
-        sums += products * desk.values[entry]
+        sums += products * data.values[entry]
     return total(sums)
 
 
 @compiled
-def _score_few(model: Model, desk: Desk, n_known: int) -> Single:
+def _score_few(model: Model, data: Data, records: Records) -> Single:
     """The score of the row on the desk, pair by pair, which spares a short row its pooling."""
     linear, pairs = get_record(model, model.n_features)[model.tail], zeros(QUAD)
-    records = desk.records
+    n_known = data.offsets[1]
     for entry in range(n_known):
-        records[entry] = get_record(model, desk.features[entry])
-        linear += records[entry][model.tail] * desk.values[entry]
+        records[entry] = get_record(model, data.features[entry])
+        linear += records[entry][model.tail] * data.values[entry]
     for lane in range(0, model.stride, QUAD):
         for entry in range(1, n_known):
-            own, column = records[entry] + lane, desk.fields[entry] * model.stride + lane
+            own, column = records[entry] + lane, data.fields[entry] * model.stride + lane
             sums = zeros(QUAD)
             for other in range(entry):
-                partner = load(records[other] + column, QUAD) * desk.values[other]
-                sums += partner * load(own + desk.fields[other] * model.stride, QUAD)
-            pairs += sums * desk.values[entry]
+                partner = load(records[other] + column, QUAD) * data.values[other]
+                sums += partner * load(own + data.fields[other] * model.stride, QUAD)
+            pairs += sums * data.values[entry]
     return linear + total(pairs)

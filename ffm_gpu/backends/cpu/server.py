@@ -31,6 +31,7 @@ class _Scratch:
             repeats=None,
             records=allocate(n_entries, np.uintp),
             widened=allocate((n_entries + 1) * layout.width, np.float32) if has_halves else None,
+            places=np.arange(n_entries, dtype=np.int32),
             partners=allocate(layout.n_fields * layout.width, np.float32),
             lines=allocate(layout.width // LINE, np.int64),
         )
