@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnxruntime
 
-from bench.report import _hardware
+from bench.report import describe_hardware
 from bench.workloads import WORKLOADS
 from ffm_gpu import (
     FFM,
@@ -51,7 +51,7 @@ def main() -> None:
 
     record = {
         "command": "python -m bench.interchange",
-        "hardware": _hardware(),
+        "hardware": describe_hardware(),
         "versions": {"numpy": np.__version__, "onnxruntime": onnxruntime.__version__},
         "n_rows": _N_ROWS,
         "results": results,

@@ -60,7 +60,7 @@ def summarise(results: Iterable[Result]) -> dict:
     names = distinct(results, "workload")
     return {
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
-        "hardware": _hardware(),
+        "hardware": describe_hardware(),
         "versions": {"python": platform.python_version(), **dict(_versions())},
         "bytes_per_row": {name: WORKLOADS[name].bytes_per_row for name in names},
         "ratios": [ratio._asdict() for ratio in ratios(results)],
@@ -68,7 +68,7 @@ def summarise(results: Iterable[Result]) -> dict:
     }
 
 
-def _hardware() -> dict[str, object]:
+def describe_hardware() -> dict[str, object]:
     cpu, gpu = platform.machine(), None
     with suppress(OSError, IndexError):
         cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -101,7 +101,7 @@ def _sections(record: dict) -> Iterator[str]:
         if found := [each for each in record["ratios"] if each["ours"]["workload"] == workload]:
             yield "### Ratios, above 1 where ffm_gpu is ahead"
             header = ("what", "ours", "best peer", "ratio", "goal", "met", "our loss", "its loss")
-            yield _table(header, map(_ratio_row, found))
+            yield format_table(header, map(_ratio_row, found))
 
 
 def _best_speeds(results: list[Result]) -> Iterator[Result]:
@@ -123,7 +123,7 @@ def _result_table(results: list[Result]) -> str:
         [_COLUMNS[key][1].format(result[key]) if key in result else "" for key in keys]
         for result in results
     )
-    return _table([_COLUMNS[key][0] for key in keys], rows)
+    return format_table([_COLUMNS[key][0] for key in keys], rows)
 
 
 def _ratio_row(ratio: dict) -> list[str]:
@@ -138,7 +138,7 @@ def _ratio_row(ratio: dict) -> list[str]:
     ]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, *([cell.replace("|", "/") for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

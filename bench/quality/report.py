@@ -5,7 +5,7 @@ from importlib import metadata
 from statistics import mean, median
 
 from bench.quality.contenders import CONTENDERS, Figures
-from bench.report import _hardware, _table
+from bench.report import describe_hardware, format_table
 
 _BASELINE = "libffm"
 _PACKAGES = ("ffm_gpu", "lightgbm", "catboost")
@@ -17,7 +17,7 @@ def describe_run() -> dict:
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return {"hardware": _hardware(), "versions": versions}
+    return {"hardware": describe_hardware(), "versions": versions}
 
 
 def tabulate(record: dict) -> str:
@@ -37,7 +37,7 @@ def tabulate(record: dict) -> str:
             for contender in CONTENDERS
         ]
         lines.append([f"**{title} of {len(complete)}**", "", "", *cells])
-    return _table(("table", "training rows", "columns", *CONTENDERS), lines)
+    return format_table(("table", "training rows", "columns", *CONTENDERS), lines)
 
 
 def _gap(results: dict[str, Figures], contender: str) -> float:
