@@ -4,7 +4,8 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from bench.report import _hardware
+from bench.report import describe_hardware
 from bench.workloads import CTR_39, WORKLOADS
 from ffm_gpu import FFM, Dataset, FFMClassifier, Scorer, load, metrics
 from ffm_gpu.flights import split_flights
@@ -96,9 +97,9 @@ def time_records(path: Path, table: pa.Table) -> dict[str, float]:
     }
 
 
-def measure_growth(path: Path, table: pa.Table) -> dict[str, int]:
+def measure_growth(path: Path, records: list[dict[str, Any]]) -> dict[str, int]:
     """The process's own resident memory, which leaves out the mapped file, over a million calls."""
-    scorer, records = Scorer(path), table[:100].to_pylist()
+    scorer = Scorer(path)
 
     def serve(n_calls: int) -> int:
         for call in range(n_calls):
@@ -108,6 +109,12 @@ def measure_growth(path: Path, table: pa.Table) -> dict[str, int]:
 
     before = serve(1_000)
     return {"n_calls": _N_CALLS, "growth_bytes": serve(_N_CALLS) - before}
+
+
+def run_afresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a new process, whose memory owes nothing to training."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def time_threads(path: Path, ids: np.ndarray, n_threads: int) -> float:
@@ -159,13 +166,13 @@ def measure(folder: Path) -> dict[str, Any]:
     estimator = FFMClassifier(device="cpu", random_state=0).fit(*train, eval_set=valid)
     exports["flights"] = measure_exports(estimator, *test, folder / "flights")
     return {
-        "hardware": _hardware(),
+        "hardware": describe_hardware(),
         "exports": exports,
         "ids": {name: time_ids(folder / f"ids.{name}", ids) for name in _PRECISIONS},
         "records": {name: time_records(folder / f"raw.{name}", table) for name in _PRECISIONS},
         "catalogue": time_catalogue(folder / "ids.float32", ids),
         "threads_us": {n: time_threads(folder / "ids.float32", ids, n) for n in (1, 2)},
-        "memory": measure_growth(folder / "raw.float32", table),
+        "memory": run_afresh(measure_growth, folder / "raw.float32", table[:100].to_pylist()),
         "opening": time_opening(folder),
     }
 

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.table import Table

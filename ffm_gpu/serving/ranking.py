@@ -6,7 +6,7 @@ import numpy as np
 
 from ffm_gpu.arrays import Array, largest, move, namespace, on_gpu
 from ffm_gpu.backends.contract import Backend
-from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.backends.cpu.server import Server
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder, arrow
 from ffm_gpu.encoding.columns import LIST_SEPARATOR, Column

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import as_array
-from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.inputs import check_range

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.cpu.requests import Request
+from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.backends.cpu.server import Server
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError, ModelFileError

@@ -149,6 +149,18 @@ def test_a_changed_digit_gives_a_score_or_a_clear_error(path):
             assert 0 <= Scorer(path).predict(RECORDS[0]) <= 1
 
 
+def test_a_killed_save_leaves_the_old_file(path):
+    make_model().save(path)
+    before = path.read_bytes()
+    script = (
+        "import os, sys, ffm_gpu, ffm_gpu.formats.tensors as tensors;"
+        "tensors.move = lambda *_: os._exit(9);"
+        "ffm_gpu.FFM(2, 3, device='reference').save(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == 9
+    assert path.read_bytes() == before
+
+
 def test_a_peers_file_must_be_converted_first(path):
     export_libffm(FFM(2, 3, linear=False, device="cpu"), path)
     with pytest.raises(ModelFileError, match="libffm's, which cannot be mapped; convert it"):

@@ -1,6 +1,8 @@
 import pickle
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,3 +137,10 @@ def test_a_scorer_keeps_its_model_when_the_file_is_replaced(path):
     FFM(1, 1, device="cpu").save(path)
     assert_array_equal(scorer.predict_many(IDS), expected)
     assert Scorer(path).predict([0]) == 0.5
+
+
+def test_the_documented_example_runs(tmp_path, monkeypatch):
+    page, names = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8"), {}
+    monkeypatch.chdir(tmp_path)
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
+    assert names["scorer"].rank({"site": "news"}, {"advert": ["car", "tea"]}).indices[0] == 1

@@ -11,7 +11,8 @@ From the bottom up:
     exchange, training    the sums between shares, and the loop over batches
     preparing             start values, row order and row scaling
     backend               the contract
-    requests, server      one request at a time, alone or against many candidates
+    desk, requests        one request at a time, alone or against many candidates
+    server                their scratch memory and threads
 """
 
 from ffm_gpu.backends.cpu.backend import CpuBackend

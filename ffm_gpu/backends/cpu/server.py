@@ -6,9 +6,10 @@ import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import LINE, Layout
+from ffm_gpu.backends.cpu.desk import Desk, Request, Source
 from ffm_gpu.backends.cpu.native import allocate, pack
 from ffm_gpu.backends.cpu.pools import allocate_pools
-from ffm_gpu.backends.cpu.requests import Desk, Request, Source, score_candidates, score_request
+from ffm_gpu.backends.cpu.requests import score_candidates, score_request
 from ffm_gpu.backends.cpu.views import view_data
 from ffm_gpu.rows import Rows
 from ffm_gpu.state import State
