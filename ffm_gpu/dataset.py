@@ -168,6 +168,15 @@ class Dataset:
         return [entries[start:end] for start, end in pairwise(offsets)]
 
 
+def check_dataset(data: object) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise TypeError(
+            f"got a {type(data).__name__}; pass a Dataset, built with Dataset.from_ids, "
+            "Dataset.from_csr, Dataset.from_rows or read_libffm."
+        )
+    return data
+
+
 def _numbers(source: Any, name: str) -> Array:
     try:
         array = as_array(source)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.backends.contract import Backend
-from ffm_gpu.dataset import Dataset
-from ffm_gpu.model import FFM, check_dataset
+from ffm_gpu.dataset import Dataset, check_dataset
+from ffm_gpu.model import FFM
 from ffm_gpu.state import State
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from ffm_gpu.arrays import Array, move, namespace
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.contract import Backend, Loss, Optimizer, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
-from ffm_gpu.dataset import Dataset
+from ffm_gpu.dataset import Dataset, check_dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
@@ -237,11 +237,10 @@ class FFM:
         callback : callable, optional
             Called with each `Epoch` as it ends.
         """
+        check_dataset(data)
+        if eval_set is not None:
+            check_dataset(eval_set)
         schedule = fitting.Schedule(n_epochs, max_epochs, patience, held_out)
-        data, eval_set = (
-            check_dataset(data),
-            None if eval_set is None else check_dataset(eval_set),
-        )
         history: list[Epoch] = []
 
         def report(epoch: Epoch, best_epoch: int) -> None:
@@ -309,12 +308,3 @@ def read_model(
         model._adopt(state, backend, options)
         backend.synchronize()
     return model, attachment
-
-
-def check_dataset(data: object) -> Dataset:
-    if not isinstance(data, Dataset):
-        raise TypeError(
-            f"got a {type(data).__name__}; pass a Dataset, built with Dataset.from_ids, "
-            "Dataset.from_csr, Dataset.from_rows or read_libffm."
-        )
-    return data

@@ -92,6 +92,7 @@ def test_the_demo_beats_a_constant(run):
         ("1 0:1:1\n2 0:1:1\n", "train bad.ffm model", "bad.ffm row 1: got the label 2"),
         ("2 0:1:1\n", "train -p bad.ffm train.ffm model", "bad.ffm row 0: got the label 2"),
         ("bad", "train bad.ffm absent/model", "absent/model: No such file"),
+        ("bad", "train bad.ffm absent/", "absent/: Is a directory"),
         ("bad", "train -k 0 bad.ffm model", "n_factors is 0"),
         ("bad", "train -t 0 bad.ffm model", "n_epochs is 0"),
         ("", "train -r 0 train.ffm model", "learning_rate is 0"),
@@ -124,3 +125,33 @@ def test_runs_without_cupy():
     command = [sys.executable, "-c", script, "train", "-t", "1", "train.ffm"]
     subprocess.run(command, check=True, env={"PYTHONPATH": str(Path(__file__).parents[1])})
     assert load("train.ffm.model", "cpu").n_features == 12
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train train.ffm valid.ffm", "predict train.ffm a b", "predict train.ffm a valid.ffm"],
+)
+def test_swapped_arguments_overwrite_nothing(run, capsys, command):
+    for name in "ab":
+        run(f"train -t 1 train.ffm {name}")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert main(command.split()) == 1
+    assert "would be overwritten" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_predictions_append_to_a_redirected_descriptor(run):
+    run("train -t 1 train.ffm model")
+    Path("log").write_text("keep\n")
+    with Path("log").open("a") as log:
+        for _ in range(2):
+            run(f"predict valid.ffm model /dev/fd/{log.fileno()}")
+    lines = Path("log").read_text().splitlines()
+    assert (lines[0], len(lines)) == ("keep", 201)
+
+
+def test_rows_of_unknown_ids_get_a_warning(run, capsys):
+    run("train -t 1 train.ffm model")
+    Path("test.ffm").write_text("".join(f"0:{row + 1}:1\n" for row in range(50)))
+    assert main(["predict", "test.ffm", "model", "out"]) == 0
+    assert "scores alike" in capsys.readouterr().err

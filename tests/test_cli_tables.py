@@ -153,6 +153,8 @@ def test_draws_the_learning_curve(run):
         ("a;b;y\n1,5;2;0\n", "train --label y bad.csv model", "pass --delimiter ';'"),
         ("a,y\n1,0\n1,0,2\n", "train --label y bad.csv model", "has 2 cells, but '1,0,2' has 3"),
         ('y,a\n1,b\n0,"c\n1,d\n', "train --label y bad.csv model", "row 3: the quote before"),
+        ('y,a\n1,"b\n0,a\n1,12" c\n0,a\n', "train --label y bad.csv model", "row 2: the quote"),
+        ('a,y,b\nx,1,"b\nx,0,"c\nx,1,a\n', "train --label y bad.csv model", "row 2: the quote"),
         ("a,a,y\n1,2,0\n", "train --label y bad.csv model", "2 columns named 'a'"),
         ("a,y\n1,0\n2,\n", "train --label y bad.csv model", "row 3, column 'y': got ''"),
         ("a,y\né,0\n", "train --label y bad.csv model", "not utf-8 text; pass its --encoding"),

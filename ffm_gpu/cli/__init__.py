@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _complain(error)
         return 1
     except KeyboardInterrupt:
+        _complain("interrupted.")
         return 130
     return 0
 

@@ -1,5 +1,6 @@
 """The commands that train and score. Tables are imported only if needed, so text starts fast."""
 
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,12 @@ from ffm_gpu.objective import sigmoid, to_unit_interval
 from ffm_gpu.plots import plot_learning_curve
 from ffm_gpu.settings import check_integer
 
+_FEWEST_ROWS_TO_JUDGE = 50
+
 
 def train(options: Namespace) -> None:
     model_path = options.model or f"{Path(options.train).name}.model"
-    check_output(model_path, options.train, options.valid)
+    check_output(model_path, options.train, options.valid, is_model=True)
     settings = pick(options, MODEL_FLAGS)
     # Bad flags should not wait for a long read.
     FFM(1, 1, device="reference", **settings)
@@ -68,13 +71,18 @@ def _train_on_text(options: Namespace, settings: dict[str, Any], schedule: dict[
 
 
 def predict(options: Namespace) -> None:
-    check_output(options.output, options.test, options.model)
+    check_output(options.output, options.test, options.model, is_model=False)
     saved = read_saved(options.model, options.device, options.n_jobs, normalize=options.norm)
     if isinstance(saved, FFM) or saved.takes_matrices:
         data = read_text_to_score(options.test, options)
         model, raw = saved if isinstance(saved, FFM) else saved.model, saved.raw(data)
         predictions = sigmoid(raw) if model.settings.loss == "logistic" else raw
         measures = _measure_text(data, predictions, model)
+        if len(raw) >= _FEWEST_ROWS_TO_JUDGE and raw.min() == raw.max():
+            message = (
+                f"every row of {options.test} scores alike; check that its ids are training's."
+            )
+            warnings.warn(message, stacklevel=1)
     else:
         from ffm_gpu.cli.tables import predict_table
 

@@ -29,7 +29,7 @@ FORMATS = [*_OWN_FORMATS, *_EXPORTS]
 
 
 def convert(options: Namespace) -> None:
-    check_output(options.output, options.model)
+    check_output(options.output, options.model, is_model=True)
     counterpart = "libffm" if detect_writer(options.model) == "ffm_gpu" else "ffm-gpu"
     form = options.to or _FORMATS_BY_SUFFIX.get(Path(options.output).suffix.lower(), counterpart)
     saved: Any = read_saved(options.model, options.device, options.n_jobs, normalize=options.norm)

@@ -174,7 +174,8 @@ class Encoder:
             if column.has_words and column.role in ("integer", "bins") and name not in self.roles:
                 warnings.warn(
                     f"{table.source} column {name!r} has a few words among its numbers, which "
-                    "are read as categories; give it the role 'integer' if that is meant.",
+                    "are read as categories; give it the role 'integer' if that is meant, "
+                    "or 'category' if the numbers are codes.",
                     stacklevel=3,
                 )
 

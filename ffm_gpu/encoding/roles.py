@@ -33,6 +33,7 @@ _FORMATTED_DATE = (
 
 _SAMPLE_SIZE = 256
 _MOST_STRAY_WORDS = 3  # such as "unknown" among numbers
+_MOST_VERSIONS = 200  # Among so few numbers, both 1.1 and 1.10 mark names rather than amounts.
 _FEW_VALUES = 12  # So few serve as well as categories, whatever they mean.
 
 
@@ -58,6 +59,8 @@ def choose_role(cells: pa.Array, values: Values) -> Role:
     if n_words >= n_numbers or count_distinct(values.keys[words]) > _MOST_STRAY_WORDS:
         return "category"
     if (values.are(Kind.PADDED) | values.are(Kind.LONG)).any() or has_long_ids(values):
+        return "category"
+    if values.spelling_matters() and count_distinct(values.keys) <= _MOST_VERSIONS:
         return "category"
     numbers = values.numbers[is_number]
     return "integer" if (numbers == np.floor(numbers)).all() else "bins"

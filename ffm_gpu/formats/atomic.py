@@ -2,11 +2,14 @@
 
 import errno
 import os
+import re
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 PathLike = str | os.PathLike[str]
 
@@ -15,10 +18,16 @@ PathLike = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """Give a path to write to, which takes the place of `path` if the block ends normally.
 
-    A pipe or a device, such as /dev/stdout, cannot be replaced and is given as it is.
+    A pipe or a device cannot be replaced, and is given as it is. Nor can the file behind a name
+    such as /dev/stdout, which is written at the descriptor's own position, as `>>` needs.
     """
     if _is_stream(Path(path)):
         yield Path(path)
+        return
+    if (descriptor := _find_descriptor(path)) is not None:
+        with NamedTemporaryFile() as spool, open(descriptor, "wb", closefd=False) as output:
+            yield Path(spool.name)
+            shutil.copyfileobj(spool, output)
         return
     target = Path(path).resolve()
     draft = _create_draft(path)
@@ -35,8 +44,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def check_writable(path: PathLike) -> None:
     """Raise now the OSError that `replacing(path)` would raise after long work."""
-    if not _is_stream(Path(path)):
+    if is_replaced(path):
         _create_draft(path).unlink()
+
+
+def is_replaced(path: PathLike) -> bool:
+    """Whether writing to `path` ends what it holds."""
+    return not _is_stream(Path(path)) and _find_descriptor(path) is None
+
+
+def _find_descriptor(path: PathLike) -> int | None:
+    if match := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", os.fspath(path)):
+        return int(match[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))
 
 
 def _is_stream(path: Path) -> bool:
@@ -47,7 +67,7 @@ def _create_draft(path: PathLike) -> Path:
     target = Path(path).resolve()
     draft = target.parent / f".{target.name:.100}.{secrets.token_hex(4)}.tmp"
     try:
-        if target.is_dir():
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         if target.exists() and not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))

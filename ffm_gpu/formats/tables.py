@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
+from ffm_gpu.arrays import first
 from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
@@ -72,12 +74,7 @@ def _read_text(source: str, compression: str | None, delimiter: str, encoding: s
             return csv.read_csv(stream, reading, parsing, csv.ConvertOptions(column_types=types))
 
     table = parse(skips_blank_lines=True)
-    last = str(table.columns[-1][-1].as_py())
-    if last.count("\n") > 1 and delimiter in last and last.endswith("\n"):
-        raise DataError(
-            f"{source} row {len(table)}: the quote before {last!r:.40} takes in the rest of the "
-            "file; close it."
-        )
+    _refuse_swallowed_rows(table, source, delimiter)
     names = [str(column[0].as_py()).strip() for column in table.columns]
     if len(names) == 1:
         if flag := _suggest_delimiter(names[0], delimiter):
@@ -87,6 +84,29 @@ def _read_text(source: str, compression: str | None, delimiter: str, encoding: s
     named = [place for place, name in enumerate(names) if name]
     table = table.slice(1).select(named).rename_columns([names[place] for place in named])
     return replace(Table.of(table, source), is_text=True)
+
+
+def _refuse_swallowed_rows(table: pa.Table, source: str, delimiter: str) -> None:
+    """A stray quote runs on to the next one or to the end, and makes one cell of many rows."""
+    for place, column in enumerate(table.columns):
+        buffers = (chunk.buffers()[2] for chunk in column.chunks)
+        if not any((np.frombuffer(text, np.uint8) == ord("\n")).any() for text in buffers if text):
+            continue
+        n_breaks, n_marks = (
+            arrow.numbers_of(arrow.whole(pc.count_substring(column, mark)), np.int32)
+            for mark in ("\n", delimiter)
+        )
+        holds_rows = (
+            (n_breaks > 0) & (n_marks == n_breaks * (table.num_columns - 1)) & (n_marks != 1)
+        )
+        if place == table.num_columns - 1 and column[-1].as_py().endswith("\n"):
+            holds_rows[-1] |= n_breaks[-1] > 1 and n_marks[-1] > 0
+        if holds_rows.any():
+            row = first(holds_rows)
+            raise DataError(
+                f"{source} row {row + 1}: the quote before {column[row].as_py()!r:.40} takes in "
+                "the rows after it; close it, or save the table as Parquet if it is one cell."
+            )
 
 
 def _open(source: str) -> str | pa.Buffer:

@@ -25,11 +25,34 @@ class Columns:
         self.whole = self._select(self._names)
         self._owners = [name for name, column in encoder.columns.items() for _ in column.fields]
 
+    def name_cells(self, row: Any, source: str, is_whole: bool) -> Any:
+        """A flat row of raw values as a dict. Other forms of a row stay as they are.
+
+        Ids would look just like it, so a file with an encoder takes none.
+        """
+        if hasattr(row, "to_dict"):
+            return row.to_dict()
+        is_flat = getattr(row, "ndim", isinstance(row, list | tuple | range)) == 1
+        if not is_flat or all(isinstance(cell, list | tuple) for cell in row):
+            return row
+        names = self.encoder.names
+        if self.encoder.named:
+            raise DataError(
+                f"{source} has no column names, but the model was fitted on a table; "
+                "pass one dict of raw values, or several to predict_many."
+            )
+        if len(row) > len(names) or (is_whole and len(row) < len(names)):
+            raise DataError(f"{source} has {len(row)} values; the model has {len(names)} columns.")
+        return dict(zip(names, row, strict=False))
+
     def encode_part(self, data: Any, source: str) -> Dataset:
         """The entries of those of the model's columns that a table has."""
         if isinstance(data, list) and not data:  # No record is there to name the columns.
             return Dataset.from_rows([])
         table = Table.of(data, source)
+        if not (table.named or self.encoder.named):
+            last = self.encoder.names[-len(table.columns) :]  # They follow the context's columns.
+            table = table.by_position(last, were_named=False, owner="Scorer")
         if not (names := self._names.intersection(table.columns)):
             table.require(list(self.encoder.columns))
         return self._select(names).encode_table(table, source)

@@ -81,6 +81,8 @@ class Scorer:
 
     def raw(self, record: Any) -> float:
         """Like `predict`, but with a logit in place of a probability."""
+        if self._columns and type(record) is not dict:
+            record = self._columns.name_cells(record, "record", is_whole=True)
         if type(record) is dict or isinstance(record, Mapping):
             request = self._get_columns("record").whole.encode(record, "record")
         else:
@@ -94,8 +96,9 @@ class Scorer:
     def predict(self, record: Any) -> float:
         """One row's probability of the positive class, or its regression value.
 
-        `record` is a dict of raw values, for an estimator's file. For any file it may be encoded:
-        a list or an array with an id for each field, or a list of `(field, feature, value)`.
+        For a file with an encoder, `record` is a dict of raw values, or a row of the array that
+        the estimator was fitted on. For any other it is a list or an array with an id for each
+        field. Every file takes a list of `(field, feature, value)`.
         """
         raw = self.raw(record)
         if self._state.settings.loss != "logistic":
@@ -121,9 +124,11 @@ class Scorer:
         context : dict, ids or entries
             What the rows share, in a form that `predict` takes.
         candidates : table, Dataset or array of shape (n_candidates, n_item_fields)
-            With a dict as the context: a table of the other columns, or what `encode` made of it.
+            With a raw context: a table of the other columns, or what `encode` made of it.
             Otherwise a Dataset, or ids for the fields that follow the context's last one.
         """
+        if self._columns:
+            context = self._columns.name_cells(context, "context", is_whole=False)
         if isinstance(context, Mapping):
             request, candidates = self._get_columns("context").encode_split(context, candidates)
         else:

@@ -122,3 +122,8 @@ def test_bad_settings_are_refused():
         Encoder({"sight": "hash"}).fit(FRAME)
     with pytest.raises(DataError, match="no columns to learn from"):
         Encoder({"site": "ignore"}).fit(FRAME[["site"]])
+
+
+def test_versions_that_are_one_number_stay_apart():
+    table = {"version": ["1.1", "1.10", "1.2"] * 20}
+    assert len(np.unique(Encoder().fit(table).transform(table).rows.features)) == 3

@@ -144,3 +144,20 @@ def test_the_documented_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
     assert names["scorer"].rank({"site": "news"}, {"advert": ["car", "tea"]}).indices[0] == 1
+
+
+def test_a_flat_row_holds_raw_values_where_there_is_an_encoder(path):
+    cells = IDS[:, :3] % 4
+    model = FFMRegressor(n_epochs=5, random_state=0).fit(cells, cells[:, 1] * cells[:, 2])
+    model.save(path)
+    scorer = Scorer(path)
+    assert_allclose([scorer.predict(row) for row in cells], model.predict(cells), atol=1e-5)
+    joined = np.column_stack([np.full(len(cells), cells[0, 0]), cells[:, 1:]])
+    ranking = scorer.rank(cells[0, :1], cells[:, 1:])
+    assert_allclose(ranking.scores, model.predict(joined)[ranking.indices], atol=1e-5)
+    with pytest.raises(DataError, match="has 2 values; the model has 3 columns"):
+        scorer.predict(cells[0, :2])
+
+    model.fit(dict(zip("abc", cells.T, strict=True)), cells[:, 0]).save(path)
+    with pytest.raises(DataError, match="no column names"):
+        Scorer(path).predict(cells[0])

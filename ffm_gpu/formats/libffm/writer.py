@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array, as_array, first, move
-from ffm_gpu.dataset import Dataset
+from ffm_gpu.dataset import Dataset, check_dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike, replacing
 from ffm_gpu.formats.libffm.blocks import is_gzip
@@ -46,7 +46,7 @@ def write_libffm(data: Dataset, path: PathLike, n_jobs: int | None = None) -> No
     DataError
         If the text would lose something: sample weights, or an empty row with no label.
     """
-    rows = data.rows.moved(np)
+    rows = check_dataset(data).rows.moved(np)
     _check_lossless(data, rows)
     labels = np.empty(0) if data.labels is None else move(data.labels, np, np.float64)
 
