@@ -111,6 +111,13 @@ class Backend(Protocol):
     def synchronize(self) -> None:
         """Wait for the work that was started."""
 
+    def agree(self, flag: bool) -> bool:
+        """Whether `flag` is true on any worker that holds a part of the model.
+
+        All workers must take the same path through training, so a decision that rests on what
+        only one can see (its weights, its clock, a signal) passes through here.
+        """
+
     def free_bytes(self) -> int:
         """How much more memory can be allocated."""
 
@@ -154,6 +161,9 @@ class HostBackend:
 
     def synchronize(self) -> None:
         """Host arithmetic has ended by the time its call returns."""
+
+    def agree(self, flag: bool) -> bool:
+        return flag
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available

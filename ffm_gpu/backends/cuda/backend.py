@@ -64,6 +64,9 @@ class CudaBackend:
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()
 
+    def agree(self, flag: bool) -> bool:
+        return flag
+
     def free_bytes(self) -> int:
         unused = self.xp.get_default_memory_pool().free_bytes()
         return int(self.xp.cuda.Device(self._index).mem_info[0] + unused)
