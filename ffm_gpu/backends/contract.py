@@ -52,6 +52,11 @@ class Layout:
     def shape(self) -> tuple[int, int]:
         return (self.n_features + 1, self.width)
 
+    @property
+    def whole(self) -> "Layout":
+        """That of the whole model, where this is a shard's. Files and plans of training use it."""
+        return self
+
     def factors(self, table: Array) -> Array:
         """A view of the shape (n_features, n_fields, n_factors)."""
         vectors = table[:-1, : self.tail].reshape(self.n_features, self.n_fields, self.stride)
