@@ -14,6 +14,7 @@ from ffm_gpu.errors import (
     SettingError,
 )
 from ffm_gpu.exporting import export_libffm, export_onnx
+from ffm_gpu.files import Files
 from ffm_gpu.formats.libffm import read_libffm, write_libffm
 from ffm_gpu.loading import load
 from ffm_gpu.model import FFM
@@ -39,6 +40,7 @@ __all__ = [
     "FFMClassifier",
     "FFMError",
     "FFMRegressor",
+    "Files",
     "ModelFileError",
     "OutOfMemoryError",
     "Scorer",

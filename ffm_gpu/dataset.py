@@ -1,8 +1,9 @@
 """Validated rows, with their labels and sample weights."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,15 @@ class Dataset:
         How much each row counts in a loss.
     source : str
         What error messages call these rows, such as a file's name.
+    first_row : int
+        The number that error messages give the first row.
     """
 
     rows: Rows
     labels: Array | None = None
     weights: Array | None = None
     source: str = "data"
+    first_row: int = 0
 
     @classmethod
     def from_rows(
@@ -138,6 +142,15 @@ class Dataset:
         return len(self.rows)
 
     @property
+    def arrays(self) -> list[Array]:
+        columns = (column for column in (self.labels, self.weights) if column is not None)
+        return [*self.rows.arrays.values(), *columns]
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(int(array.nbytes) for array in self.arrays)
+
+    @property
     def n_fields(self) -> int:
         """The largest field plus one."""
         if self.rows.is_grid:
@@ -153,13 +166,38 @@ class Dataset:
         """These rows on `device`, named as for `FFM`, so that later calls need not copy them."""
         backend = open_backend(device)
         with backend.activate():
-            labels, weights = (
-                None if column is None else move(column, backend.xp)
-                for column in (self.labels, self.weights)
-            )
-            moved = Dataset(self.rows.moved(backend.xp), labels, weights, self.source)
+            moved = self.moved(backend.xp)
             backend.synchronize()
         return moved
+
+    def moved(self, xp: Any) -> "Dataset":
+        return self.converted(lambda array: move(array, xp))
+
+    def converted(self, convert: Callable[[Array], Array]) -> "Dataset":
+        """A copy whose arrays have all gone through `convert`."""
+        arrays = {name: convert(array) for name, array in self.rows.arrays.items()}
+        return self.with_rows(replace(self.rows, **arrays), convert)
+
+    def take(self, members: Array) -> "Dataset":
+        """A copy of the rows whose numbers the array `members` lists."""
+        return self.with_rows(self.rows.take(members), itemgetter(members))
+
+    def blocks(self, with_entries: bool = True) -> Iterator["Dataset"]:
+        """A Dataset is its own one block, where streamed rows have many."""
+        yield self
+
+    def cut(self, n_bytes: int) -> Iterator["Dataset"]:
+        """Views of consecutive rows, with at most about `n_bytes` on average."""
+        size = max(1, n_bytes * len(self) // max(1, self.n_bytes))
+        for start in range(0, len(self), size):
+            rows = self.rows.between(start, start + size)
+            part = self.with_rows(rows, itemgetter(slice(start, start + size)))
+            yield replace(part, first_row=self.first_row + start)
+
+    def with_rows(self, rows: Rows, convert: Callable[[Array], Array]) -> "Dataset":
+        """A copy with `rows`, whose labels and weights have gone through `convert`."""
+        labels, weights = (None if c is None else convert(c) for c in (self.labels, self.weights))
+        return replace(self, rows=rows, labels=labels, weights=weights)
 
     def to_rows(self) -> list[list[Entry]]:
         """The rows as lists of `(field, feature, value)`, each sorted by field."""

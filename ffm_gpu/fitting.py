@@ -1,23 +1,27 @@
-"""What comes before the epoch loop: checks, the held-out share, and an untouched model's start."""
+"""What comes round the epoch loop: the plan of a fit, an untouched model's start, and the refit."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import Backend
+from ffm_gpu.backends.contract import Backend, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.checkpoints import Checkpoint
 from ffm_gpu.course import Course, plan_count, plan_early_stop
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import SettingError
-from ffm_gpu.inputs import prepare_rows
-from ffm_gpu.objective import Scale, base_logit, check_labels
-from ffm_gpu.rows import Rows
+from ffm_gpu.feeding import Supply
+from ffm_gpu.feeds import Feed
+from ffm_gpu.objective import Census, Scale
+from ffm_gpu.resuming import Journal
 from ffm_gpu.settings import check_integer, check_number
 from ffm_gpu.state import State, check_memory
-from ffm_gpu.training import Epoch, Split, Trainer, copy_table
+from ffm_gpu.streaming import Source
+from ffm_gpu.training import Progress, Stop, Trainer, copy_table
+from ffm_gpu.watching import Overseer, Watcher, deferring_interrupts
 
 _FEWEST_ROWS_TO_SPLIT = 50
 _EPOCHS_WITHOUT_VALIDATION = 15
@@ -45,130 +49,149 @@ class Schedule:
 
 def take_step(state: State, backend: Backend, data: Dataset) -> float:
     """One step on all of `data`. Returns the mean loss before it."""
-    labels, weights = check_labels(data, state.settings.loss, backend)
-    targets = state.scale.targets(labels, weights, backend)
-    train = Split(_prepare_training_rows(state, backend, data), targets)
+    supply = Supply(data, Census.of(data, state.settings.loss), weight_unit=1.0)
+    train = supply.prepare(data, state, backend, trains=True)
     rule = replace(state.settings.rule(len(train)), batch_size=len(train))
-    loss = _make_trainer(state, backend, train, Course(rule), n_copies=0).step(train)
-    state.untouched = False
+    loss = _make_trainer(state, backend, supply, Course(rule), n_copies=0).step(train)
+    state.untouched, state.origin = False, None
     return loss * state.scale.spread**2
 
 
 def fit(
     state: State,
     backend: Backend,
-    data: Dataset,
-    eval_set: Dataset | None,
+    data: Source,
+    eval_set: Source | None,
     schedule: Schedule,
-    report: Callable[[Epoch, int], object],
-    verbose: bool,
+    watcher: Watcher,
+    checkpoint: Checkpoint | None = None,
 ) -> None:
-    """Train until `schedule` ends, and `report` each epoch with the number of the best so far."""
-    settings = state.settings
-    labels, weights = check_labels(data, settings.loss, backend, mean_weight_one=True)
-    scale = state.scale
-    if state.untouched and settings.loss == "squared":
-        scale = Scale.of(labels, weights, centre=settings.linear)
-    rows = _prepare_training_rows(state, backend, data)
-    whole = Split(rows, scale.targets(labels, weights, backend))
-    train, valid = whole, None
+    """Train until `schedule` ends. Bad input leaves `state` as it was."""
+    supply = Supply.of(data, state, backend)
+    eval_supply = None if eval_set is None else Supply.of(eval_set, state, backend)
+    start, journal = replace(state, origin=None), None
+    if checkpoint:
+        journal = Journal.open(checkpoint, state, backend, (supply, eval_supply), asdict(schedule))
+        start = journal.rewind(state)
+    if start.untouched and start.settings.loss == "squared":
+        start.scale = Scale.of(supply.data, supply.census, centre=start.settings.linear)
+    run = _plan_run(start, backend, supply, eval_supply, schedule)
 
-    n_epochs = schedule.n_epochs
-    if eval_set is not None:
-        columns = check_labels(eval_set, settings.loss, backend, mean_weight_one=True)
-        valid = Split(prepare_rows(state, backend, eval_set), scale.targets(*columns, backend))
-    elif n_epochs is None and len(train) >= _FEWEST_ROWS_TO_SPLIT:
-        n_held_out = math.ceil(schedule.held_out * len(train))
-        train, valid = train.hold_out(n_held_out, backend, state.seed)
-    elif n_epochs is None:
+    with deferring_interrupts(watcher.interrupt):
+        progress = journal.restore(start, backend) if journal and journal.saved else run.begin()
+        vars(state).update(vars(start), untouched=False)
+        overseer = Overseer(state, backend, watcher, journal)
+        overseer.recall(progress, len(run.train))
+        if not (journal and journal.has_ended):
+            with suppress(Stop):
+                run.train_on(progress, overseer)
+                state.weights = run.refit(progress, overseer.muted())
+            if journal:
+                journal.record(state, progress, has_ended=True)
+        state.origin = None
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One fit as planned. `start` shares the model's weights, but keeps the rest as it was."""
+
+    start: State
+    supply: Supply
+    train: Feed
+    valid: Feed | None
+    trainer: Trainer
+    n_epochs: int
+    patience: int | None
+    refits: bool
+    present: Array | None  # the features of `train`, for an untouched model
+
+    def begin(self) -> Progress:
+        weights, backend, progress = self.start.weights, self.trainer.backend, Progress()
+        if self.refits:
+            progress.tables["start"] = copy_table(backend, weights.table)
+            progress.tables["start_squares"] = copy_table(backend, weights.squares)
+        if self.start.untouched:
+            self._start_from_data(weights, self.present)
+        return progress
+
+    def train_on(self, progress: Progress, overseer: Overseer) -> None:
+        limits = self.n_epochs, self.patience
+        self.trainer.fit(self.train, self.valid, *limits, self._derive_key, progress, overseer)
+
+    def refit(self, progress: Progress, overseer: Overseer) -> Weights:
+        """Repeat the epochs that early stopping kept, now with the held-out rows among them."""
+        tables, backend, layout = progress.tables, self.trainer.backend, self.start.weights.layout
+        if "start" not in tables:
+            return self.start.weights
+        weights = Weights(layout, tables["start"], tables["start_squares"])
+        whole = self.supply.feed(self.start, backend, trains=True)
+        if self.start.untouched:
+            self._start_from_data(weights, whole.find_features(backend, layout.n_features))
+        trainer = replace(self.trainer, weights=weights)
+        trainer.fit(whole, None, progress.best_number, None, self._derive_key, Progress(), overseer)
+        return weights
+
+    def _derive_key(self, number: int) -> int:
+        return derive_key(self.start.seed, Purpose.ORDER, self.start.n_epochs + number - 1)
+
+    def _start_from_data(self, weights: Weights, present: Array) -> None:
+        """Start at the base rate, and let no random vector of an absent feature enter a score."""
+        settings = self.start.settings
+        weights.table[self.trainer.backend.xp.flatnonzero(~present)] = 0
+        if settings.linear and settings.loss == "logistic":
+            weights.layout.bias(weights.table)[...] = self.supply.census.base_logit
+
+
+def _plan_run(
+    start: State, backend: Backend, supply: Supply, eval_supply: Supply | None, schedule: Schedule
+) -> _Run:
+    n_epochs, n_rows = schedule.n_epochs, supply.data.n_rows
+    lacks_validation = n_epochs is None and eval_supply is None
+    holds_out = lacks_validation and n_rows >= _FEWEST_ROWS_TO_SPLIT
+    if lacks_validation and not holds_out:
         n_epochs = min(_EPOCHS_WITHOUT_VALIDATION, schedule.max_epochs)
+    valid: Feed | None
+    if holds_out:
+        train, valid = supply.divide(start, backend, schedule.held_out)
+    else:
+        train = supply.feed(start, backend, trains=True)
+        valid = eval_supply.feed(start, backend, trains=False) if eval_supply else None
+
+    find_present = cache(partial(train.find_features, backend, start.weights.layout.n_features))
+    course = _plan_course(start, train, n_epochs, find_present)
     patience = None if n_epochs else schedule.patience
-    present = _find_features(state, backend, train) if state.untouched else None
-    course = _plan_course(state, backend, train, n_epochs, present)
+    refits = holds_out and course.is_averaged and n_rows <= _MOST_ROWS_TO_REFIT
     n_copies = course.is_averaged + (patience is not None)
-    trainer = _make_trainer(state, backend, train, course, n_copies)
-
-    # Nothing above has changed the model, so bad input leaves it as it was.
-    second_start = None
-    if train is not whole and course.is_averaged and len(whole) <= _MOST_ROWS_TO_REFIT:
-        second_start = state.with_tables(partial(copy_table, backend))
-    if state.untouched:
-        state.scale, state.untouched = scale, False
-        _start_from_data(state, backend, train, present)
-    keys = _derive_order_keys(state, n_epochs or schedule.max_epochs)
-    with _progress_bar(verbose, len(train) * n_epochs if n_epochs else None) as (advance, show):
-
-        def end_epoch(epoch: Epoch, best_number: int) -> None:
-            state.n_epochs += 1
-            epoch = epoch.scaled(scale.spread**2)
-            show(epoch)
-            report(epoch, best_number)
-
-        best_number = trainer.fit(train, valid, keys, patience, end_epoch, advance)
-    if second_start:
-        _refit(second_start, trainer, whole, best_number)
-        state.weights = second_start.weights
-
-
-def _refit(state: State, trainer: Trainer, whole: Split, n_epochs: int) -> None:
-    """Repeat the epochs that early stopping kept, now with the held-out rows among them."""
-    backend = trainer.backend
-    if state.untouched:
-        _start_from_data(state, backend, whole, _find_features(state, backend, whole))
-    trainer = replace(trainer, weights=state.weights)
-    trainer.fit(whole, None, _derive_order_keys(state, n_epochs), patience=None)
-
-
-def _derive_order_keys(state: State, n_epochs: int) -> Iterator[int]:
-    epochs = range(state.n_epochs, state.n_epochs + n_epochs)
-    return (derive_key(state.seed, Purpose.ORDER, epoch) for epoch in epochs)
+    trainer = _make_trainer(start, backend, supply, course, n_copies)
+    present = find_present() if start.untouched else None
+    n_epochs = n_epochs or schedule.max_epochs
+    return _Run(start, supply, train, valid, trainer, n_epochs, patience, refits, present)
 
 
 def _plan_course(
-    state: State, backend: Backend, train: Split, n_epochs: int | None, present: Array | None
+    state: State, train: Feed, n_epochs: int | None, find_present: Callable[[], Array]
 ) -> Course:
-    """`present` is the result of `_find_features`, where it is at hand."""
-    settings, layout = state.settings, state.weights.layout
+    settings, layout = state.settings, state.weights.layout.whole
     rule = settings.rule(len(train))
     if not settings.is_automatic:
         is_free = settings.optimizer == "adagrad" and settings.batch_size == "auto"
         return Course(rule, warms_up=is_free and state.untouched)
-    n_entries = max(1, train.rows.features.size)
     if n_epochs is None:
         course = plan_early_stop(rule, layout, len(train), state.untouched)
     else:
-        present = _find_features(state, backend, train) if present is None else present
-        per_feature = n_entries / max(1, int(present.sum()))
+        n_entries = max(1, train.entries_per_row * len(train))
+        per_feature = n_entries / max(1, int(find_present().sum()))
         course = plan_count(rule, layout, len(train), state.untouched, n_epochs, per_feature)
     if settings.normalize:
         return course
-    return course.for_row_length(math.sqrt(n_entries / len(train.rows)))  # if values are near 1
-
-
-def _prepare_training_rows(state: State, backend: Backend, data: Dataset) -> Rows:
-    rows = prepare_rows(state, backend, data)
-    return rows.with_repeats() if state.settings.optimizer == "sgd" else rows
-
-
-def _find_features(state: State, backend: Backend, train: Split) -> Array:
-    """Whether each feature occurs in `train`."""
-    members = backend.xp.arange(len(train)) if train.members is None else train.members
-    return backend.find_features(train.rows, members, state.weights.layout.n_features)
-
-
-def _start_from_data(state: State, backend: Backend, train: Split, present: Array) -> None:
-    """Start at the base rate, and let no random vector of an absent feature enter a score."""
-    layout, table = state.weights.layout, state.weights.table
-    table[backend.xp.flatnonzero(~present)] = 0
-    if state.settings.linear and state.settings.loss == "logistic":
-        layout.bias(table)[...] = base_logit(train.targets.labels, train.targets.weights)
+    return course.for_row_length(math.sqrt(train.entries_per_row))  # if values are near 1
 
 
 def _make_trainer(
-    state: State, backend: Backend, train: Split, course: Course, n_copies: int
+    state: State, backend: Backend, supply: Supply, course: Course, n_copies: int
 ) -> Trainer:
     """Allocate the optimiser's state, if it fits beside `n_copies` more of the weights."""
-    weights, rule, sample_weights = state.weights, course.base, train.targets.weights
+    weights, rule, census = state.weights, course.base, supply.census
     needs_squares = rule.optimizer == "adagrad" and weights.squares is None
     check_memory(backend, weights.layout, n_copies + needs_squares, "Training, beside the model,")
     if needs_squares:
@@ -177,23 +200,8 @@ def _make_trainer(
     # AdaGrad moves a weight by at most the rate in a step. On unit rows, and with every other
     # number moderate, nothing can then overflow.
     sizes = [rule.learning_rate, rule.l2, state.largest_given]
+    sizes.append(census.largest_weight / supply.weight_unit)
     if rule.loss == "squared":
-        sizes.append(float(abs(train.targets.labels).max()))
-    if sample_weights is not None:
-        sizes.append(float(sample_weights.max()))
+        sizes.append(census.reach(state.scale.offset) / state.scale.spread)
     is_safe = rule.optimizer == "adagrad" and state.settings.normalize and max(sizes) <= _MODERATE
-    return Trainer(backend, weights, course, may_diverge=not is_safe)
-
-
-@contextmanager
-def _progress_bar(
-    visible: bool, n_rows: int | None
-) -> Iterator[tuple[Callable[[int], object], Callable[[Epoch], object]]]:
-    """Give one function to call with each count of rows done, and one for each epoch."""
-    if not visible:
-        yield lambda n_done: None, lambda epoch: None
-        return
-    from tqdm.auto import tqdm  # Its import takes as long as a small fit.
-
-    with tqdm(total=n_rows, unit=" rows", unit_scale=True) as bar:
-        yield bar.update, lambda epoch: bar.set_postfix_str(str(epoch))
+    return Trainer(backend, weights, course, may_diverge=backend.agree(not is_safe))

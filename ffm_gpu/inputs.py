@@ -19,11 +19,12 @@ def prepare_rows(state: State, backend: Backend, data: Dataset) -> Rows:
     layout, vocabulary, n_threads = state.weights.layout, state.vocabulary, backend.n_threads
     rows = _scale_rows(state, backend, data)
     if vocabulary is None:
-        check_range(data.source, rows, "feature", layout.n_features, n_threads)
+        check_range(data.source, rows, "feature", layout.n_features, n_threads, data.first_row)
         if rows.is_grid and rows.features.shape[1] == layout.n_fields:
             return rows
         offsets, fields, features, values = rows.entries()
-        check_range(data.source, Rows(fields, offsets=offsets), "field", layout.n_fields, n_threads)
+        place = Rows(fields, offsets=offsets)
+        check_range(data.source, place, "field", layout.n_fields, n_threads, data.first_row)
         return arrange(offsets, fields, features, values, layout.n_fields) if rows.is_grid else rows
 
     rows = replace(rows, features=vocabulary.features.number(rows.features, n_threads))
@@ -76,11 +77,14 @@ def _sum_runs(terms: Array, offsets: Array) -> Array:
     return sums
 
 
-def check_range(source: str, rows: Rows, name: str, end: int, n_threads: int) -> None:
+def check_range(
+    source: str, rows: Rows, name: str, end: int, n_threads: int, first_row: int = 0
+) -> None:
     ids = rows.features
     if largest(ids, n_threads) >= end:
         entry = first(ids >= end)
+        row = first_row + rows.row_of(entry)
         raise DataError(
-            f"{source} row {rows.row_of(entry)}: got the {name} {int(ids.ravel()[entry])}, but "
+            f"{source} row {row}: got the {name} {int(ids.ravel()[entry])}, but "
             f"n_{name}s is {end}; enlarge the model, or let FFM.for_data size it."
         )

@@ -4,6 +4,7 @@ Class labels are -1/+1 or lie in [0, 1]. `weights` say how much each row counts.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,8 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.objective import average, to_unit_interval
 
 _SMALLEST_PROBABILITY = 1e-15
+_MOST_EXACT_ROWS = 2**17
+_N_LEVELS, _LAST_LOGIT = 2**18, 20.0
 
 
 def log_loss(labels: Any, probabilities: Any, weights: Any = None) -> float:
@@ -61,10 +64,68 @@ def measure(labels: Any, predictions: Any, weights: Any, are_classes: bool) -> d
     main, *others = (log_loss, auc, ratio) if are_classes else (rmse, ratio)
     results = {main.__name__: main(labels, predictions, weights)}
     for metric in others:
-        results[metric.__name__] = math.nan
-        with suppress(DataError):
-            results[metric.__name__] = metric(labels, predictions, weights)
+        results[metric.__name__] = _or_nan(metric, labels, predictions, weights)
     return results
+
+
+class Tally:
+    """`measure` for rows that come in blocks, in bounded memory. Give classes in [0, 1].
+
+    Beyond the first rows, the AUC takes logits within 0.0002 of each other as ties.
+    """
+
+    def __init__(self, are_classes: bool) -> None:
+        self._are_classes = are_classes
+        self._held: list[tuple[Array, Array, Array]] | None = []
+        self._n_rows = 0
+        self._sums = np.zeros(4)  # of the weights; and, weighted, of losses, labels and predictions
+        self._by_level = np.zeros((2, _N_LEVELS))  # the weights, and the weighted labels
+
+    def add(self, labels: Any, predictions: Any, weights: Any = None) -> None:
+        if len(labels) == 0 or not (weights is None or np.any(weights)):
+            return
+        labels, predictions, weights = _check(labels, predictions, weights)
+        blocks = [(labels, predictions, np.ones(len(labels)) if weights is None else weights)]
+        self._n_rows += len(labels)
+        if self._held is not None:
+            self._held += blocks
+            if self._n_rows <= _MOST_EXACT_ROWS or len(self._held) == 1:
+                return
+            blocks, self._held = self._held, None
+        for block in blocks:
+            self._fold(*block)
+
+    def _fold(self, labels: Array, predictions: Array, weights: Array) -> None:
+        block = labels, predictions, weights
+        loss = log_loss(*block) if self._are_classes else rmse(*block) ** 2
+        self._sums += weights.sum(), loss * weights.sum(), labels @ weights, predictions @ weights
+        if self._are_classes:
+            with np.errstate(divide="ignore"):
+                logits = np.log(predictions / (1 - predictions)).clip(-_LAST_LOGIT, _LAST_LOGIT)
+            levels = ((logits / _LAST_LOGIT + 1) * (_N_LEVELS - 1) / 2).astype(np.intp)
+            for totals, part in zip(self._by_level, (weights, labels * weights), strict=True):
+                np.add.at(totals, levels, part)
+
+    def measures(self) -> dict[str, float]:
+        if self._n_rows == 0:
+            raise DataError("there is nothing to measure; pass rows, some with a weight above 0.")
+        if self._held is not None:
+            labels, predictions, weights = map(np.concatenate, zip(*self._held, strict=True))
+            return measure(labels, predictions, weights, self._are_classes)
+        loss, actual, predicted = (self._sums[1:] / self._sums[0]).tolist()
+        results = {"rmse": math.sqrt(loss)}
+        if self._are_classes:
+            levels = np.flatnonzero(self._by_level[0])
+            weights, positives = self._by_level[:, levels]
+            area = _or_nan(auc, (positives / weights).clip(0, 1), levels, weights)
+            results = {"log_loss": loss, "auc": area}
+        return results | {"ratio": _or_nan(ratio, [actual], [predicted])}
+
+
+def _or_nan(metric: Callable[..., float], *columns: Any) -> float:
+    with suppress(DataError):
+        return metric(*columns)
+    return math.nan
 
 
 def _check(labels: Any, predictions: Any, weights: Any) -> tuple[Array, Array, Array | None]:

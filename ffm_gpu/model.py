@@ -2,26 +2,31 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu import fitting
+from ffm_gpu import fitting, growth
 from ffm_gpu.arrays import Array, move, namespace
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.contract import Backend, Loss, Optimizer, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.checkpoints import Checkpoint, as_checkpoint
 from ffm_gpu.dataset import Dataset, check_dataset
 from ffm_gpu.errors import DataError
+from ffm_gpu.files import Data, open_source, scan_blocks
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.inputs import prepare_rows, score_strays
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
+from ffm_gpu.streaming.slices import slice_if_needed
 from ffm_gpu.threads import count_threads
 from ffm_gpu.training import Epoch
 from ffm_gpu.vocabulary import Vocabulary
+from ffm_gpu.watching import Watcher, showing_progress
 
 if TYPE_CHECKING:
     from ffm_gpu.serving.ranking import Ranking
@@ -108,15 +113,19 @@ class FFM:
             key = derive_key(seed, Purpose.START)
             backend.randomize(weights, key, *settings.start_range(layout.n_factors))
             backend.synchronize()
-        self._adopt(State(weights, settings, seed), backend, options)
+        self._adopt(
+            State(weights, settings, seed, is_seeded=random_state is not None), backend, options
+        )
 
     @classmethod
-    def for_data(cls, data: Dataset, **settings: Any) -> "FFM":
+    def for_data(cls, data: Data, **settings: Any) -> "FFM":
         """A model with room for exactly the ids in `data`, however large or scattered they are.
 
         It ignores entries with any other id. `settings` are the other parameters of `FFM`.
         """
-        vocabulary = Vocabulary.of(check_dataset(data).rows, count_threads(settings.get("n_jobs")))
+        n_jobs = settings.get("n_jobs")
+        data = open_source(data, n_jobs)
+        vocabulary = Vocabulary.of_blocks(data.blocks(), count_threads(n_jobs))
         if len(vocabulary.features) == 0:
             missing = "entries" if data.n_rows else "rows"
             raise DataError(f"{data.source} has no {missing}; training needs at least one.")
@@ -181,11 +190,11 @@ class FFM:
         """Where the weights lie: "cuda:N", "cpu" or "reference"."""
         return self._backend.device
 
-    def raw(self, data: Dataset) -> Array:
+    def raw(self, data: Data) -> Array:
         """Each row's logit or regression value, where `data` lies: a NumPy or a CuPy array."""
         return self._score(data, lambda scores: scores)
 
-    def predict(self, data: Dataset) -> Array:
+    def predict(self, data: Data) -> Array:
         """Like `raw`, but with probabilities in place of logits."""
         return self._score(data, sigmoid) if self.settings.loss == "logistic" else self.raw(data)
 
@@ -207,24 +216,29 @@ class FFM:
 
     def fit(
         self,
-        data: Dataset,
+        data: Data,
         n_epochs: int | None = None,
-        eval_set: Dataset | None = None,
+        eval_set: Data | None = None,
         *,
         max_epochs: int = 100,
         patience: int = 2,
         held_out: float = 0.1,
         verbose: bool = False,
         callback: Callable[[Epoch], object] | None = None,
+        checkpoint: PathLike | Checkpoint | None = None,
+        checkpoint_every: float | None = None,
+        grow: bool = False,
     ) -> float:
         """Train on from the current weights, and return the last epoch's mean loss.
 
         Parameters
         ----------
+        data : Dataset, Files or paths
+            Files of libffm text are streamed if they are too large to hold.
         n_epochs : int, optional
             Run exactly this many epochs, on all rows. By default, training stops early and goes
             back to the weights that had the lowest validation loss.
-        eval_set : Dataset, optional
+        eval_set : Dataset, Files or paths, optional
             Rows to measure the validation loss on after each epoch.
         max_epochs, patience : int
             Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
@@ -236,23 +250,43 @@ class FFM:
             Show a progress bar.
         callback : callable, optional
             Called with each `Epoch` as it ends.
+        checkpoint : path, optional
+            A file to save the run in as it goes. The same call resumes from it, and ends with the
+            same weights as an unbroken run. `load` opens it as a model.
+        checkpoint_every : float, optional
+            Seconds between two checkpoints. By default, writing takes a twentieth of the time.
+        grow : bool, default=False
+            First make room for the fields and features that are new in `data`.
+
+        Ctrl-C raises KeyboardInterrupt as usual, and leaves the best weights so far in the model.
         """
-        check_dataset(data)
-        if eval_set is not None:
-            check_dataset(eval_set)
         schedule = fitting.Schedule(n_epochs, max_epochs, patience, held_out)
-        history: list[Epoch] = []
+        checkpoint = as_checkpoint(checkpoint, checkpoint_every)
+        train = open_source(data, self._options.n_jobs)
+        valid = None if eval_set is None else open_source(eval_set, self._options.n_jobs)
 
-        def report(epoch: Epoch, best_epoch: int) -> None:
-            history.append(epoch)
-            self.history, self.best_epoch = history, best_epoch
-            if callback:
-                callback(epoch)
+        def record(history: list[Epoch], best_epoch: int) -> None:
+            """Its first call comes once all input has passed its checks."""
+            self._state, self.history, self.best_epoch = state, history, best_epoch or None
 
-        with self._backend.activate():
-            fitting.fit(self._state, self._backend, data, eval_set, schedule, report, verbose)
+        silent = Watcher(record, callback) if callback else Watcher(record)
+        n_rows = n_epochs and n_epochs * train.n_rows
+        watching = showing_progress(silent, n_rows) if verbose else nullcontext(silent)
+        with watching as watcher, self._backend.activate():
+            state = growth.admit(self._state, self._backend, train) if grow else self._state
+            fitting.fit(state, self._backend, train, valid, schedule, watcher, checkpoint)
             self._backend.synchronize()
-        return history[-1].train_loss
+        return self.history[-1].train_loss
+
+    def partial_fit(
+        self, data: Data, n_epochs: int | None = 1, eval_set: Data | None = None, **options: Any
+    ) -> float:
+        """Grow the model by the fields and features that are new in `data`, and `fit` on it.
+
+        The old weights and the optimiser's state stay, so growing changes no old row's score.
+        `n_epochs=None` stops early, and `options` are the other parameters of `fit`.
+        """
+        return self.fit(data, n_epochs, eval_set, grow=True, **options)
 
     def get_weights(self) -> dict[str, Any]:
         """The float "bias", and NumPy copies of "linear" and "factors".
@@ -278,10 +312,18 @@ class FFM:
         with self._backend.activate():
             write_state(self._state, path, serving=serving)
 
-    def _score(self, data: Dataset, link: Callable[[Array], Array]) -> Array:
+    def _score(self, data: Data, link: Callable[[Array], Array]) -> Array:
+        if isinstance(data, Dataset):
+            blocks = slice_if_needed(data, self._backend).blocks()
+        else:
+            blocks = scan_blocks(data, self._options.n_jobs)
+        scores = [self._score_block(block, link) for block in blocks]
+        return scores[0] if len(scores) == 1 else np.concatenate(scores)
+
+    def _score_block(self, data: Dataset, link: Callable[[Array], Array]) -> Array:
         state, backend = self._state, self._backend
         with backend.activate():
-            rows = prepare_rows(state, backend, check_dataset(data))
+            rows = prepare_rows(state, backend, data)
             if len(rows) == 0:
                 scores = backend.xp.empty(0, dtype=backend.dtype)
             else:

@@ -41,11 +41,41 @@ class Rows:
         """No row has more entries than this."""
         return int(self.features.shape[1] if self.is_grid else self.longest or self.features.size)
 
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """Those that are present, by name."""
+        names = ("features", "values", "offsets", "fields", "repeats")
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
+
     def moved(self, xp: Any) -> "Rows":
         """The same rows in the namespace `xp`."""
-        names = ("features", "values", "offsets", "fields", "repeats")
-        arrays = {name: getattr(self, name) for name in names}
-        return replace(self, **{name: move(a, xp) for name, a in arrays.items() if a is not None})
+        return replace(self, **{name: move(array, xp) for name, array in self.arrays.items()})
+
+    def between(self, start: int, stop: int) -> "Rows":
+        """The rows from `start` up to `stop`, sharing these entries."""
+        if self.offsets is None:
+            return self._pick(slice(start, stop), None)
+        offsets = self.offsets[start : stop + 1]
+        return self._pick(slice(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
+
+    def take(self, members: Array) -> "Rows":
+        """A copy of the rows that `members` lists."""
+        if self.offsets is None:
+            return self._pick(members, None)
+        xp, starts = namespace(members), self.offsets[members]
+        lengths = self.offsets[members + 1] - starts
+        offsets = running_total(lengths)
+        entries = xp.repeat(starts - offsets[:-1], lengths) + xp.arange(int(offsets[-1]))
+        return self._pick(entries, offsets)
+
+    def _pick(self, index: Any, offsets: Array | None) -> "Rows":
+        arrays = {name: array[index] for name, array in self.arrays.items() if name != "offsets"}
+        return replace(self, **arrays, offsets=offsets)
+
+    def with_longest(self) -> "Rows":
+        if self.offsets is None or len(self) == 0:
+            return self
+        return replace(self, longest=int((self.offsets[1:] - self.offsets[:-1]).max()))
 
     def entries(self) -> tuple[Array, Array, Array, Array]:
         """`(offsets, fields, features, values)` in the sparse layout, whichever this one is."""
@@ -106,8 +136,7 @@ def arrange(
         fields, features, values = fields[order], features[order], values[order]
         step = _smallest_field_step(offsets, fields)
     if step == 0 or not suits_grid(n_rows, n_fields, len(features)):
-        longest = int((offsets[1:] - offsets[:-1]).max())
-        return Rows(features, values, offsets, fields, longest=longest)
+        return Rows(features, values, offsets, fields).with_longest()
 
     shape = (n_rows, n_fields)
     if n_rows * n_fields == len(features):

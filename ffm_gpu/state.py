@@ -14,6 +14,16 @@ from ffm_gpu.settings import Settings
 from ffm_gpu.vocabulary import Vocabulary
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a model was like when a fit began, short of its weights."""
+
+    seed: int
+    n_epochs: int
+    untouched: bool
+    scores: list[float]  # of a few training rows; they tell two trained models apart
+
+
 @dataclass
 class State:
     weights: Weights
@@ -25,6 +35,8 @@ class State:
     untouched: bool = True  # no step taken, and no weights set or loaded
     largest_given: float = 0.0  # the largest weight that came from outside
     scores_strays: bool = False  # See `inputs.score_strays`.
+    is_seeded: bool = True  # False where the seed was drawn, so that a checkpoint's may replace it
+    origin: Origin | None = None  # of the fit with a checkpoint that has yet to end
 
     @property
     def bias(self) -> float:

@@ -1,8 +1,9 @@
 """How many threads to use, and how to run work on them."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from numbers import Integral
 from typing import TypeVar
@@ -10,6 +11,7 @@ from typing import TypeVar
 from ffm_gpu.errors import SettingError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _MAX_POOL_SIZE = 1024  # The pool starts a thread only when none is idle.
 
@@ -45,6 +47,24 @@ def run_spans(task: Callable[[int, int], T], size: int, n_threads: int) -> list[
     return run_threads(
         lambda thread: task(size * thread // n_threads, size * (thread + 1) // n_threads), n_threads
     )
+
+
+def map_ahead(
+    task: Callable[[T], U], items: Iterable[T], n_threads: int, n_ahead: int | None = None
+) -> Generator[U, None, None]:
+    """`map` on threads of its own, which stay at most `n_ahead` items ahead to bound memory."""
+    n_ahead = 2 * n_threads if n_ahead is None else n_ahead
+    pending: deque[Future[U]] = deque()
+    pool = ThreadPoolExecutor(n_threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(task, item))
+            if len(pending) > n_ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @cache

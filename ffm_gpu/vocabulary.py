@@ -1,12 +1,14 @@
 """Number the fields and features that occur, so that a model's size follows their count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ffm_gpu.arrays import Array, beside, largest, map_blocks, move, namespace
 from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.dataset import Dataset
 from ffm_gpu.rows import HOLE, Rows
 
 LookUp = Callable[[Array], Array]
@@ -25,6 +27,9 @@ class Numbering:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Numbering, (self.ids,)
+
+    def __or__(self, other: "Numbering") -> "Numbering":
+        return Numbering(_distinct(np.concatenate([self.ids, other.ids])))
 
     @classmethod
     def of(cls, occurrences: Array, n_threads: int) -> "Numbering":
@@ -115,6 +120,19 @@ class Vocabulary:
 
     def __init__(self, fields: Numbering, features: Numbering) -> None:
         self.fields, self.features = fields, features
+
+    def __or__(self, other: "Vocabulary") -> "Vocabulary":
+        return Vocabulary(self.fields | other.fields, self.features | other.features)
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable[Dataset], n_threads: int) -> "Vocabulary":
+        """Merges parts of like size, so that the time follows the rows, not rows times ids."""
+        parts: list[Vocabulary] = []
+        for block in blocks:
+            parts.append(cls.of(block.rows, n_threads))
+            while len(parts) > 1 and len(parts[-2].features) <= 2 * len(parts[-1].features):
+                parts.append(parts.pop() | parts.pop())
+        return reduce(cls.__or__, parts)
 
     @classmethod
     def of(cls, rows: Rows, n_threads: int) -> "Vocabulary":

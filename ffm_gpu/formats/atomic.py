@@ -1,6 +1,7 @@
 """Replace a file in one step, so that a failed or killed write leaves the old one whole."""
 
 import errno
+import glob
 import os
 import re
 import secrets
@@ -12,6 +13,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 PathLike = str | os.PathLike[str]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -34,7 +37,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     try:
         mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
         yield draft
-        with draft.open("rb+") as file:
+        with naming_failures(path), draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)
         draft.replace(target)
@@ -42,10 +45,44 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def naming_failures(path: PathLike) -> Iterator[None]:
+    """Say which file it was that a write failed for, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(
+            error.errno,
+            f"{path} could not be written, and is unchanged ({error.strerror}); "
+            "make room, or name a file on another disk.",
+        ) from None
+
+
 def check_writable(path: PathLike) -> None:
     """Raise now the OSError that `replacing(path)` would raise after long work."""
     if is_replaced(path):
         _create_draft(path).unlink()
+
+
+def check_room(path: PathLike, n_bytes: int) -> None:
+    """Raise now if the disk that `path` would be replaced on has less than `n_bytes` free."""
+    if is_replaced(path) and n_bytes > (
+        free := shutil.disk_usage(Path(path).resolve().parent).free
+    ):
+        raise OSError(
+            errno.ENOSPC,
+            f"{path} needs {n_bytes / 1e6:,.1f} MB, but its disk has {free / 1e6:,.1f} MB free; "
+            "make room, or name a file on another disk.",
+        )
+
+
+def remove_drafts(path: PathLike) -> None:
+    """Delete what killed writers of `path` left. No other may be writing it."""
+    target = Path(path).resolve()
+    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.tmp"):
+        draft.unlink(missing_ok=True)
 
 
 def is_replaced(path: PathLike) -> bool:

@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.arrays import Array, move
+from ffm_gpu.arrays import Array, move, namespace
 from ffm_gpu.backends.contract import Backend, Layout, Weights
 from ffm_gpu.errors import ModelFileError, SettingError
-from ffm_gpu.formats.atomic import PathLike, replacing
+from ffm_gpu.formats.atomic import PathLike, naming_failures, replacing
 from ffm_gpu.formats.tensors import map_tensors, write_tensors
 from ffm_gpu.objective import Scale
 from ffm_gpu.settings import Settings, check_integer, check_layout
-from ffm_gpu.state import State, check_memory
+from ffm_gpu.state import Origin, State, check_memory
 from ffm_gpu.vocabulary import Numbering, Vocabulary
 
 FORMAT_VERSION = 1
@@ -25,13 +25,14 @@ Precision = Literal["float32", "float16"]
 
 _METADATA_KEY = "ffm_gpu"
 _NUMBERS_PER_BLOCK = 2**21
-_ATTACHMENT = "estimator"  # Its key in the header, and the prefix of its tensors.
+# The attachments' keys in the header, and the prefixes of their tensors.
+_ESTIMATOR, _CHECKPOINT = "estimator", "checkpoint"
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _FAULTS = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 class Attachment(NamedTuple):
-    """What an estimator keeps beside its model."""
+    """What an estimator, or a fit that is under way, keeps beside the model."""
 
     header: dict[str, Any]
     tensors: dict[str, Array]
@@ -47,6 +48,7 @@ class MappedModel:
     state: State
     linear: Array | None
     attachment: Attachment | None
+    checkpoint: Attachment | None
 
     def check_ids(self) -> None:
         """Read the vocabulary. Raises ValueError on a fault."""
@@ -57,7 +59,7 @@ class MappedModel:
 
     def check_weights(self) -> None:
         """Read the weights. Raises ValueError on a fault."""
-        for block in _cut_into_blocks(self.state.weights.layout):
+        for block in _cut_into_blocks(self.state.weights.layout.shape):
             _find_largest(self.read_records(block))
 
     def read_records(self, block: slice) -> Array:
@@ -77,6 +79,7 @@ def write_state(
     path: PathLike,
     attachment: Attachment | None = None,
     serving: Precision | None = None,
+    checkpoint: Attachment | None = None,
 ) -> None:
     tensors = _export_weights(state.weights, serving)
     if state.vocabulary is not None:
@@ -92,15 +95,13 @@ def write_state(
     }
     if state.scores_strays:
         header["scores_strays"] = True
-    if attachment:
-        header[_ATTACHMENT] = attachment.header
-        tensors |= {f"{_ATTACHMENT}.{name}": part for name, part in attachment.tensors.items()}
+    for key, extra in ((_ESTIMATOR, attachment), (_CHECKPOINT, checkpoint)):
+        if extra:
+            header[key] = extra.header
+            tensors |= {f"{key}.{name}": part for name, part in extra.tensors.items()}
     metadata = {_METADATA_KEY: json.dumps(header, default=_to_plain)}
-    with replacing(path) as draft:
-        try:
-            write_tensors(tensors, draft, metadata)
-        except OSError as error:
-            raise OSError(f"{path} could not be written, and is unchanged: {error}") from None
+    with replacing(path) as draft, naming_failures(path):
+        write_tensors(tensors, draft, metadata)
 
 
 def _export_weights(weights: Weights, serving: Precision | None) -> dict[str, Array]:
@@ -131,11 +132,9 @@ def read_state(path: PathLike, backend: Backend) -> tuple[State, Attachment | No
     check_memory(backend, layout, 1 if squares is None else 2, "The model")
     weights = Weights(layout, backend.zeros(layout.shape))
     if squares is not None:
-        weights.squares = backend.zeros(layout.shape)
-    for block in _cut_into_blocks(layout):
+        weights.squares = place_table(squares, backend.zeros(layout.shape))
+    for block in _cut_into_blocks(layout.shape):
         weights.table[block] = move(mapped.read_records(block), backend.xp)
-        if weights.squares is not None and squares is not None:
-            weights.squares[block] = move(squares[block], backend.xp)
     with refusing_faults(path):
         mapped.check_ids()
         state = replace(state, weights=weights, largest_given=_find_largest(weights.table))
@@ -146,6 +145,15 @@ def read_state(path: PathLike, backend: Backend) -> tuple[State, Attachment | No
         copies = {name: tensor.copy() for name, tensor in attachment.tensors.items()}
         attachment = attachment._replace(tensors=copies)
     return state, attachment
+
+
+def place_table(mapped: Array, target: Array) -> Array:
+    """Copy a table from its file into `target`, on any device, and give that."""
+    if mapped.shape != target.shape:
+        raise ValueError(f"a table has the shape {mapped.shape}, not {target.shape}")
+    for block in _cut_into_blocks(target.shape):
+        target[block] = move(mapped[block], namespace(target))
+    return target
 
 
 def map_model(path: PathLike) -> MappedModel:
@@ -170,7 +178,12 @@ def map_model(path: PathLike) -> MappedModel:
             untouched=False,
             scores_strays=header.get("scores_strays") is True,
         )
-        return MappedModel(state, linear, _find_attachment(tensors, header))
+        attachment, checkpoint = (
+            _find_attachment(tensors, header, key) for key in (_ESTIMATOR, _CHECKPOINT)
+        )
+        if checkpoint and not checkpoint.header["has_ended"]:
+            state.origin = Origin(**checkpoint.header["origin"])
+        return MappedModel(state, linear, attachment, checkpoint)
 
 
 @contextmanager
@@ -205,12 +218,14 @@ def _find_vocabulary(tensors: dict[str, Array], layout: Layout) -> Vocabulary | 
     )
 
 
-def _find_attachment(tensors: dict[str, Array], header: dict[str, Any]) -> Attachment | None:
-    if _ATTACHMENT not in header:
+def _find_attachment(
+    tensors: dict[str, Array], header: dict[str, Any], key: str
+) -> Attachment | None:
+    if key not in header:
         return None
-    prefix = f"{_ATTACHMENT}."
+    prefix = f"{key}."
     own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
-    return Attachment(header[_ATTACHMENT], own)
+    return Attachment(header[key], own)
 
 
 def _find_tensor(
@@ -228,7 +243,7 @@ def _find_largest(weights: Array) -> float:
     return largest
 
 
-def _cut_into_blocks(layout: Layout) -> list[slice]:
+def _cut_into_blocks(shape: tuple[int, int]) -> list[slice]:
     """Runs of records, so that a conversion never holds a second table."""
-    size = max(1, _NUMBERS_PER_BLOCK // layout.width)
-    return [slice(start, start + size) for start in range(0, layout.n_features + 1, size)]
+    size = max(1, _NUMBERS_PER_BLOCK // shape[1])
+    return [slice(start, start + size) for start in range(0, shape[0], size)]

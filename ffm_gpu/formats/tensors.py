@@ -21,10 +21,14 @@ _METADATA = "__metadata__"
 _PREFIX_BYTES = 8  # They hold the length of the header.
 _MOST_HEADER_BYTES = 100_000_000
 _CACHE_LINE = 64  # bytes
+_BYTES_PER_WRITE = 2**24
 
 
 def write_tensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:
-    """Tensors whose size is a multiple of 64 bytes start on a cache line, others on an item."""
+    """Tensors whose size is a multiple of 64 bytes start on a cache line, others on an item.
+
+    A tensor is read in slices of its first axis, so it may lie on a GPU or be made on demand.
+    """
     header: dict[str, Any] = {_METADATA: metadata}
     names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _CACHE_LINE))
     end = 0
@@ -37,7 +41,11 @@ def write_tensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str
     with path.open("wb") as file:
         file.write(len(text).to_bytes(_PREFIX_BYTES, "little") + text)
         for name in names:
-            file.write(move(tensors[name], np).ravel().data)
+            tensor = tensors[name]
+            n_rows = tensor.shape[0]
+            size = max(1, _BYTES_PER_WRITE * n_rows // max(1, tensor.nbytes))
+            for start in range(0, n_rows, size):
+                file.write(move(tensor[start : start + size], np).ravel().data)
 
 
 def map_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:

@@ -51,6 +51,12 @@ class Stream:
     def __init__(self, non_blocking=False):
         """Launches end before they return, so every stream is the same."""
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        pass
+
     def synchronize(self):
         events["sync"] += 1
 

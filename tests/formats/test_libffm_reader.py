@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
-from ffm_gpu.formats.libffm import blocks, pieces, read_libffm
+from ffm_gpu.formats.libffm import blocks, read_libffm, slabs
 
 CLEAN = b"1 0:3:1 1:7:0.5\n0 0:4:2 1:8:0.25\n"
 ROWS = [[(0, 3, 1.0), (1, 7, 0.5)], [(0, 4, 2.0), (1, 8, 0.25)]]
@@ -20,7 +20,7 @@ ROWS = [[(0, 3, 1.0), (1, 7, 0.5)], [(0, 4, 2.0), (1, 8, 0.25)]]
 def read(request, tmp_path, monkeypatch):
     """Reads bytes as a file, cut into single lines, into a few lines, and not at all."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", request.param)
-    monkeypatch.setattr(pieces, "_SLAB_BYTES", 256)
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 256)
     monkeypatch.chdir(tmp_path)
 
     def read(text, name="train.ffm", n_jobs=2):

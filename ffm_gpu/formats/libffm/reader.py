@@ -1,9 +1,11 @@
 """Read libffm text into a Dataset."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -15,10 +17,12 @@ from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.libffm.blocks import Block, BlockError, open_blocks
 from ffm_gpu.formats.libffm.diagnosis import TOKEN, diagnose
 from ffm_gpu.formats.libffm.parsing import PADDING, parse
-from ffm_gpu.formats.libffm.pieces import Piece, Slabs, join
-from ffm_gpu.formats.libffm.pipeline import map_ahead
+from ffm_gpu.formats.libffm.slabs import Slabs
 from ffm_gpu.rows import Rows, arrange
-from ffm_gpu.threads import count_threads
+from ffm_gpu.streaming.joining import join
+from ffm_gpu.threads import count_threads, map_ahead
+
+_BYTES_PER_THREAD = 2**25  # of a budget: its scratch arrays, and the blocks that it is ahead by
 
 
 def read_libffm(path: PathLike, n_jobs: int | None = None) -> Dataset:
@@ -36,13 +40,30 @@ def read_libffm(path: PathLike, n_jobs: int | None = None) -> Dataset:
     DataError
         Names the first bad line, what is wrong with it and the remedy.
     """
-    source = os.fspath(path)
     n_threads = count_threads(n_jobs)
-    with open_blocks(path) as blocks, ThreadPoolExecutor(n_threads) as pool:
-        labelled, blocks = _starts_with_label(blocks)
-        pieces = _parse_blocks(blocks, labelled, source, pool, n_ahead=2 * n_threads)
-        rows, labels = join(pieces, pool)
-    return Dataset(rows, labels if labelled else None, source=source)
+    return join(list(read_blocks(path, n_threads)), n_threads)
+
+
+def read_blocks(path: PathLike, n_threads: int, n_bytes: int = sys.maxsize) -> Iterator[Dataset]:
+    """The file's rows in one or more blocks, parsed within a budget of `n_bytes`.
+
+    They arrive in order, so the first fault is the first bad line.
+    """
+    source, line, first_row = os.fspath(path), 1, 0
+    n_threads = max(1, min(n_threads, n_bytes // _BYTES_PER_THREAD))
+    with open_blocks(path) as texts:
+        labelled, texts = _starts_with_label(texts)
+        parser = _BlockParser(labelled, Slabs(n_bytes // 16))
+        try:
+            with closing(map_ahead(parser.parse, texts, n_threads)) as results:
+                for rows, labels, n_lines in results:
+                    if len(rows):
+                        yield Dataset(rows, labels, source=source, first_row=first_row)
+                    line, first_row = line + n_lines, first_row + len(rows)
+        except BlockError as error:
+            raise DataError(f"{source} line {line + error.n_lines}: {error}") from None
+    if first_row == 0:
+        yield replace(Dataset.from_rows([]), source=source)
 
 
 def _starts_with_label(blocks: Iterator[Block]) -> tuple[bool, Iterator[Block]]:
@@ -58,21 +79,6 @@ def _starts_with_label(blocks: Iterator[Block]) -> tuple[bool, Iterator[Block]]:
         if token := TOKEN.search(text.data):
             break
     return token is not None and b":" not in token.group(), chain(seen, blocks)
-
-
-def _parse_blocks(
-    blocks: Iterator[Block], labelled: bool, source: str, pool: Executor, n_ahead: int
-) -> list[Piece]:
-    """The pieces that hold rows. They arrive in order, so the first fault is the first bad line."""
-    pieces, line = [], 1
-    try:
-        for piece in map_ahead(pool, _BlockParser(labelled).parse, blocks, n_ahead):
-            line += piece.n_lines
-            if len(piece.rows):
-                pieces.append(piece)
-    except BlockError as error:
-        raise DataError(f"{source} line {line + error.n_lines}: {error}") from None
-    return pieces
 
 
 class _Scratch(threading.local):
@@ -96,14 +102,15 @@ class _Scratch(threading.local):
 
 
 class _BlockParser:
-    """Turns the blocks of one file into pieces, on any number of threads at once."""
+    """Turns the blocks of one file into rows, on any number of threads at once."""
 
-    def __init__(self, labelled: bool) -> None:
+    def __init__(self, labelled: bool, slabs: Slabs) -> None:
         self._labelled = labelled
         self._scratch = _Scratch()
-        self._slabs = Slabs()
+        self._slabs = slabs
 
-    def parse(self, block: Block) -> Piece:
+    def parse(self, block: Block) -> tuple[Rows, Array | None, int]:
+        """The rows, their labels, and the number of lines."""
         text = self._fetch(block)
         scratch, keep = self._scratch, self._slabs.keep
         columns = (scratch.fields, scratch.features, scratch.values)
@@ -125,8 +132,8 @@ class _BlockParser:
         kept = Rows(
             keep(rows.features, id_type), keep(rows.values), keep(rows.offsets), keep(rows.fields)
         )
-        labels = keep(scratch.labels[: n_rows if self._labelled else 0])
-        return Piece(kept, labels, n_entries, n_lines)
+        labels = keep(scratch.labels[:n_rows]) if self._labelled else None
+        return replace(kept, longest=rows.longest), labels, n_lines
 
     def _fetch(self, block: Block) -> Array:
         """The text of `block`, with the padding that the parser needs behind it."""

@@ -1,8 +1,8 @@
 """Write a Dataset as libffm text, and scores as one number a line."""
 
 import gzip
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,9 +11,8 @@ import numpy as np
 from ffm_gpu.arrays import Array, as_array, first, move
 from ffm_gpu.dataset import Dataset, check_dataset
 from ffm_gpu.errors import DataError
-from ffm_gpu.formats.atomic import PathLike, replacing
+from ffm_gpu.formats.atomic import PathLike, naming_failures, replacing
 from ffm_gpu.formats.libffm.blocks import is_gzip
-from ffm_gpu.formats.libffm.pipeline import map_ahead
 from ffm_gpu.formats.libffm.printing import (
     MAX_ENTRY_BYTES,
     MAX_NUMBER_BYTES,
@@ -21,10 +20,12 @@ from ffm_gpu.formats.libffm.printing import (
     print_rows,
 )
 from ffm_gpu.rows import HOLE, Rows
-from ffm_gpu.threads import count_threads
+from ffm_gpu.threads import count_threads, map_ahead
 
 BLOCK_ITEMS = 2**17
 """About how many entries and lines a thread prints at a time."""
+
+_Printer = Callable[[int, int], Array]
 
 _GZIP_LEVEL = 6  # The gzip program's default. Python's 9 takes far longer for little gain.
 
@@ -51,13 +52,14 @@ def write_libffm(data: Dataset, path: PathLike, n_jobs: int | None = None) -> No
     labels = np.empty(0) if data.labels is None else move(data.labels, np, np.float64)
 
     def print_block(start: int, end: int) -> Array:
-        offsets, fields, features, values = _entries(rows, start, end)
+        offsets, fields, features, values = rows.between(start, end).entries()
         room = (end - start) * MAX_NUMBER_BYTES + len(features) * MAX_ENTRY_BYTES
         text = np.empty(room, dtype=np.uint8)
         features = features.astype(np.int64, copy=False)
         return text[: print_rows(text, labels[start:end], offsets, fields, features, values)]
 
-    _write_blocks(path, print_block, _block_starts(rows), len(rows), n_jobs)
+    with _open_text(path, n_jobs) as write:
+        write(print_block, _block_starts(rows), len(rows))
 
 
 def write_numbers(numbers: Any, path: PathLike, n_jobs: int | None = None) -> None:
@@ -66,17 +68,30 @@ def write_numbers(numbers: Any, path: PathLike, n_jobs: int | None = None) -> No
     That is at most 9 digits for float32 and 17 for other types. `path` and `n_jobs` are as in
     `write_libffm`.
     """
-    array = move(as_array(numbers), np)
-    if array.ndim != 1:
-        raise DataError(f"numbers has the shape {array.shape}; pass one number for each line.")
-    _check_finite(array, path)
+    with writing_numbers(path, n_jobs) as write:
+        write(numbers)
 
-    def print_block(start: int, end: int) -> Array:
-        text = np.empty((end - start) * MAX_NUMBER_BYTES, dtype=np.uint8)
-        block = array[start:end].astype(np.float64)
-        return text[: print_numbers(text, block, array.dtype == np.float32)]
 
-    _write_blocks(path, print_block, [*range(0, len(array), BLOCK_ITEMS)], len(array), n_jobs)
+@contextmanager
+def writing_numbers(path: PathLike, n_jobs: int | None = None) -> Iterator[Callable[[Any], None]]:
+    """`write_numbers` in parts: gives a function to call with each run of numbers in turn."""
+    n_written = 0
+
+    def write_run(numbers: Any) -> None:
+        nonlocal n_written
+        array = move(as_array(numbers), np)
+        _check_numbers(array, path, n_written)
+
+        def print_block(start: int, end: int) -> Array:
+            text = np.empty((end - start) * MAX_NUMBER_BYTES, dtype=np.uint8)
+            block = array[start:end].astype(np.float64)
+            return text[: print_numbers(text, block, array.dtype == np.float32)]
+
+        write(print_block, [*range(0, len(array), BLOCK_ITEMS)], len(array))
+        n_written += len(array)
+
+    with _open_text(path, n_jobs) as write:
+        yield write_run
 
 
 def _check_lossless(data: Dataset, rows: Rows) -> None:
@@ -97,11 +112,14 @@ def _check_lossless(data: Dataset, rows: Rows) -> None:
             )
 
 
-def _check_finite(numbers: Array, path: PathLike) -> None:
+def _check_numbers(numbers: Array, path: PathLike, n_before: int) -> None:
+    if numbers.ndim != 1:
+        raise DataError(f"numbers has the shape {numbers.shape}; pass one number for each line.")
     finite = np.isfinite(numbers)
     if not finite.all():
         index = first(~finite)
-        raise DataError(f"{path} line {index + 1}: got {numbers[index]}; write finite numbers.")
+        line = n_before + index + 1
+        raise DataError(f"{path} line {line}: got {numbers[index]}; write finite numbers.")
 
 
 def _block_starts(rows: Rows) -> list[int]:
@@ -112,32 +130,28 @@ def _block_starts(rows: Rows) -> list[int]:
     return [int(row) for row in np.flatnonzero(np.diff(blocks, prepend=-1))]
 
 
-def _entries(rows: Rows, start: int, end: int) -> tuple[Array, ...]:
-    """Like `rows.entries()`, for the rows from `start` up to `end`."""
-    if rows.is_grid:
-        values = None if rows.values is None else rows.values[start:end]
-        return Rows(rows.features[start:end], values, unit=rows.unit).entries()
-    offsets, *columns = rows.entries()
-    offsets = offsets[start : end + 1]
-    return offsets - offsets[0], *(column[offsets[0] : offsets[-1]] for column in columns)
+@contextmanager
+def _open_text(
+    path: PathLike, n_jobs: int | None
+) -> Iterator[Callable[[_Printer, list[int], int], None]]:
+    """Gives a function that writes `print_block(start, end)` for each run of lines, in order."""
+    compress, n_threads = is_gzip(path), count_threads(n_jobs)
 
+    def write(print_block: _Printer, starts: list[int], n_lines: int) -> None:
+        def encode(lines: tuple[int, int]) -> Any:
+            # A series of gzip files is itself one, so the threads can share the compression too.
+            text = print_block(*lines)
+            return gzip.compress(text, _GZIP_LEVEL, mtime=0) if compress else text
 
-def _write_blocks(
-    path: PathLike,
-    print_block: Callable[[int, int], Array],
-    starts: list[int],
-    n_lines: int,
-    n_jobs: int | None,
-) -> None:
-    """Write `print_block(start, end)` for each run of lines, in order."""
-    compress = is_gzip(path)
+        runs = pairwise([0, *starts[1:], n_lines])  # At least one: an empty gzip file has a header.
+        with naming_failures(path):
+            file.writelines(map_ahead(encode, runs, n_threads))
+            file.flush()
 
-    def encode(lines: tuple[int, int]) -> Any:
-        # A series of gzip files is itself one, so the threads can share the compression too.
-        text = print_block(*lines)
-        return gzip.compress(text, _GZIP_LEVEL, mtime=0) if compress else text
-
-    n_threads = count_threads(n_jobs)
-    runs = pairwise([0, *starts[1:], n_lines])  # At least one: an empty gzip file has a header.
-    with replacing(path) as draft, draft.open("wb") as file, ThreadPoolExecutor(n_threads) as pool:
-        file.writelines(map_ahead(pool, encode, runs, n_ahead=2 * n_threads))
+    with replacing(path) as draft:
+        file = draft.open("wb")
+        try:
+            yield write
+        finally:
+            with suppress(OSError):  # Closing would only repeat a failure to flush.
+                file.close()

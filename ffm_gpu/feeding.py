@@ -1,0 +1,73 @@
+"""Make feeds of a model's input: prepare the rows once, and set a share of them aside."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ffm_gpu.arrays import move
+from ffm_gpu.backends.contract import Backend
+from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.feeds import Feed, Split
+from ffm_gpu.inputs import prepare_rows
+from ffm_gpu.objective import Census
+from ffm_gpu.state import State
+from ffm_gpu.streaming import Source
+from ffm_gpu.streaming.slices import slice_if_needed
+from ffm_gpu.streaming.stream import Stream
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Labelled rows that have been checked, and whose weights count in `weight_unit`."""
+
+    data: Source
+    census: Census
+    weight_unit: float
+
+    @classmethod
+    def of(cls, data: Source, state: State, backend: Backend) -> "Supply":
+        """For `fit`, which scales weights to the mean 1, and streams what does not fit."""
+        if isinstance(data, Dataset):
+            table_bytes = int(state.weights.table.nbytes)  # of AdaGrad, and of early stopping
+            data = slice_if_needed(data, backend, n_reserved=2 * table_bytes)
+        if isinstance(data, Dataset):
+            data = data.with_rows(data.rows, lambda column: move(column, backend.xp))
+        census = Census.of(data, state.settings.loss)
+        return cls(data, census, census.mean_weight)
+
+    @property
+    def window_bytes(self) -> int | None:
+        """What decides the order of streamed rows, beside the seed. None for resident ones."""
+        return None if isinstance(self.data, Dataset) else self.data.budget.window_bytes
+
+    def prepare(self, block: Dataset, state: State, backend: Backend, trains: bool) -> Split:
+        rows = prepare_rows(state, backend, block)
+        if trains and state.settings.optimizer == "sgd":
+            rows = rows.with_repeats()
+        targets = state.scale.targets(block, state.settings.loss, self.weight_unit, backend)
+        return Split(rows, targets)
+
+    def feed(self, state: State, backend: Backend, trains: bool) -> Feed:
+        return self.divide(state, backend, 0.0, trains)[0]
+
+    def divide(
+        self, state: State, backend: Backend, share: float, trains: bool = True
+    ) -> tuple[Feed, Feed]:
+        """The rest, and a `share` of the rows that one seed always draws alike."""
+
+        def divide_block(block: Dataset, number: int, n_before: int) -> tuple[Split, Split]:
+            split = self.prepare(block, state, backend, trains)
+            n_held = math.ceil(share * (n_before + len(block))) - math.ceil(share * n_before)
+            if n_held == 0:
+                return split, replace(split, members=backend.xp.arange(0))
+            order = backend.shuffle(len(block), derive_key(state.seed, Purpose.HOLD_OUT, number))
+            return replace(split, members=order[n_held:]), replace(split, members=order[:n_held])
+
+        if isinstance(self.data, Dataset):
+            return divide_block(self.data, 0, 0)
+        rest, held = (Stream(self.data.budget, state.weights.layout.n_features) for _ in range(2))
+        for number, block in enumerate(self.data.blocks()):
+            splits = divide_block(block, number, len(rest) + len(held))
+            for stream, split in zip((rest, held), splits, strict=True):
+                stream.append(split)
+        return rest, held

@@ -1,0 +1,113 @@
+"""Make room in a model for new fields and features, without changing any old row's score."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ffm_gpu.arrays import Array, move
+from ffm_gpu.backends.contract import Backend, Layout, Weights
+from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.rows import HOLE
+from ffm_gpu.settings import check_layout
+from ffm_gpu.state import State, check_memory
+from ffm_gpu.streaming import Source
+from ffm_gpu.vocabulary import Numbering, Vocabulary
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Where things lie in a grown model. The arrays hold its numbers, on the host."""
+
+    layout: Layout
+    vocabulary: Vocabulary | None
+    old_fields: Array
+    old_features: Array
+    present: Array  # the features of the new rows
+    children: Array  # new features that start as copies,
+    parents: Array  # of these old ones, or as zeros where that is HOLE
+
+
+def admit(
+    state: State, backend: Backend, data: Source, parents: tuple[Array, Array] | None = None
+) -> State:
+    """A state that knows every id in `data`: this one if it does, and else a larger copy.
+
+    A new feature starts at random, as in a new model. `parents` pairs the ids of more new features
+    with those of old ones, whose weights they start with. Either way its optimiser state is new.
+    """
+    growth = plan_growth(state, data, backend.n_threads, parents)
+    if growth is None:
+        return state
+    old = state.weights
+    check_memory(backend, growth.layout, 1 + (old.squares is not None), "The grown model")
+    new = Weights(growth.layout, backend.zeros(growth.layout.shape))
+    key = derive_key(state.seed, Purpose.START, state.n_epochs + 1)
+    backend.randomize(new, key, *state.settings.start_range(growth.layout.n_factors))
+
+    # A vector that these rows will not train must not keep its random start.
+    is_absent = np.ones(growth.layout.n_features, dtype=bool)
+    is_absent[growth.present] = False
+    is_absent[growth.children[growth.parents == HOLE]] = True
+    new.table[move(np.flatnonzero(is_absent), backend.xp)] = 0
+    _copy_records(old.layout, old.table, new.table, growth, backend)
+    heirs, sources = (
+        move(numbers[growth.parents != HOLE], backend.xp)
+        for numbers in (growth.children, growth.parents)
+    )
+    new.table[heirs] = new.table[sources]
+    if old.squares is not None:
+        new.squares = backend.zeros(growth.layout.shape)
+        _copy_records(old.layout, old.squares, new.squares, growth, backend)
+    return replace(state, weights=new, vocabulary=growth.vocabulary)
+
+
+def plan_growth(
+    state: State, data: Source, n_threads: int, parents: tuple[Array, Array] | None = None
+) -> Growth | None:
+    """None if nothing is new. A model of explicit sizes grows to the largest ids."""
+    layout, known = state.weights.layout.whole, state.vocabulary
+    children, sources = parents or (np.empty(0, dtype=np.int64),) * 2
+    seen = Vocabulary.of_blocks(data.blocks(), n_threads)
+    old_fields, old_features = state.list_ids()
+    fields = Numbering(old_fields) | seen.fields
+    features = Numbering(old_features) | seen.features | Numbering(children)
+    if (len(fields), len(features)) == (layout.n_fields, layout.n_features):
+        return None
+
+    has_all_fields = known is None or state.scores_strays
+    n_fields = int(fields.ids[-1]) + 1 if has_all_fields else len(fields)
+    n_features = int(features.ids[-1]) + 1 if known is None else len(features)
+    grown = check_layout(n_fields, n_features, layout.n_factors)
+    if has_all_fields:
+        fields = Numbering(np.arange(n_fields))
+
+    def number(ids: Array) -> Array:
+        return ids if known is None else features.ids.searchsorted(ids)
+
+    is_new = ~np.isin(children, old_features)
+    children, sources = children[is_new], sources[is_new]
+    return Growth(
+        grown,
+        known and Vocabulary(fields, features),
+        fields.ids.searchsorted(old_fields),
+        number(old_features),
+        number(seen.features.ids),
+        number(children),
+        np.where(np.isin(sources, old_features), number(sources), HOLE),
+    )
+
+
+def renumber(state: State, new_ids: Array) -> State:
+    """The same model for inputs in which the feature `j` has become `new_ids[j]`, which rise."""
+    fields, features = state.list_ids()
+    return replace(state, vocabulary=Vocabulary(Numbering(fields), Numbering(new_ids[features])))
+
+
+def _copy_records(layout: Layout, old: Array, new: Array, growth: Growth, backend: Backend) -> None:
+    fields, features = (move(ids, backend.xp) for ids in (growth.old_fields, growth.old_features))
+    if growth.layout.n_fields == layout.n_fields:
+        new[features] = old[:-1]
+    else:
+        growth.layout.factors(new)[features[:, None], fields] = layout.factors(old)
+        growth.layout.linear(new)[features] = layout.linear(old)
+    growth.layout.bias(new)[...] = layout.bias(old)

@@ -1,0 +1,183 @@
+"""Rows on disk, in files with no name.
+
+No other run can open such a file, and it ends with its process however that ends. So a spool is
+never stale, half-written or left behind.
+"""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from typing import IO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.rows import running_total
+from ffm_gpu.streaming.budget import Budget
+from ffm_gpu.streaming.forms import PER_ENTRY, Allocate, Form
+from ffm_gpu.streaming.joining import drain, join, name_sources
+from ffm_gpu.streaming.slices import Slices
+from ffm_gpu.threads import run_spans
+
+
+class _Mark(NamedTuple):
+    """Where a block starts in the spool, and where its rows came from."""
+
+    start: int
+    source: str
+    first_row: int
+
+
+class Spool:
+    """Takes host blocks of any form, and gives back any runs of their rows."""
+
+    def __init__(self, budget: Budget, blocks: Iterable[Dataset] = ()) -> None:
+        self.budget = budget
+        self.n_rows = self.n_entries = self.n_bytes = 0
+        self._columns: _Columns | None = None
+        self._marks: list[_Mark] = []
+        self._bytes_at_mark = 0
+        for block in blocks:
+            self.append(block)
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    @property
+    def source(self) -> str:
+        return name_sources(mark.source for mark in self._marks)
+
+    def append(self, block: Dataset) -> None:
+        """A block that needs a wider form has the spool written again, a few times at most."""
+        if not len(block):
+            return
+        if self._columns is None:
+            self._columns = _Columns(Form.of(block), self.budget.cache_dir)
+        if (form := self._columns.form.widened(block)) != self._columns.form:
+            wider = _Columns(form, self.budget.cache_dir)
+            for earlier in self.blocks():
+                wider.append(earlier)
+            self._columns = wider
+        for part in block.cut(self.budget.block_bytes):
+            is_full = self._columns.n_bytes - self._bytes_at_mark >= self.budget.block_bytes
+            if not self._marks or is_full or part.source != self._marks[-1].source:
+                self._marks.append(_Mark(self.n_rows, part.source, part.first_row))
+                self._bytes_at_mark = self._columns.n_bytes
+            self._columns.append(part)
+            self.n_rows += len(part)
+        self.n_entries, self.n_bytes = self._columns.n_entries, self._columns.n_bytes
+
+    def blocks(self, with_entries: bool = True) -> Iterator[Dataset]:
+        """All rows in order. Without their entries, only labels and weights are read."""
+        bounds = np.array([*(mark.start for mark in self._marks), self.n_rows])
+        for place, (_, source, first_row) in enumerate(self._marks):
+            assert self._columns is not None
+            form = self._columns.form
+            if not with_entries:
+                types = {n: kind for n, kind in form.types.items() if n in ("labels", "weights")}
+                form = Form(types | {"features": form.types["features"]}, width=0, unit=1.0)
+            starts, stops = bounds[place : place + 1], bounds[place + 1 : place + 2]
+            block = self._columns.read(form, starts, stops, np.empty, n_threads=1)
+            yield replace(block, source=source, first_row=first_row)
+
+    def read(self, starts: Array, stops: Array, empty: Allocate, n_threads: int) -> Dataset:
+        """The rows from each start up to its stop, together in arrays that `empty` gives."""
+        assert self._columns is not None
+        return self._columns.read(self._columns.form, starts, stops, empty, n_threads)
+
+
+Source: TypeAlias = Dataset | Spool | Slices
+"""Rows that can be gone through any number of times, as `blocks()`."""
+
+
+def collect(blocks: Iterable[Dataset], budget: Budget, n_threads: int = 1) -> Source:
+    """One or more host blocks as a Dataset if they fit the budget, or else as a Spool."""
+    blocks, held, n_bytes = iter(blocks), [], 0
+    for block in blocks:
+        held.append(block)
+        n_bytes += block.n_bytes
+        if n_bytes > budget.resident_bytes:
+            del block
+            return Spool(budget, chain(drain(held), blocks))
+    return join(held, n_threads)
+
+
+class _Columns:
+    """A file for each array of one form."""
+
+    def __init__(self, form: Form, folder: str) -> None:
+        self.form, self._folder = form, folder
+        self.n_entries = self.n_bytes = 0
+        self._files: dict[str, IO[bytes]] = {}
+        self._open_files = ExitStack()
+        weakref.finalize(self, self._open_files.close)
+
+    def append(self, block: Dataset) -> None:
+        arrays = self.form.take_apart(block, self.n_entries)
+        try:
+            for name, array in arrays.items():
+                self._write(name, np.ascontiguousarray(array, self.form.types[name]))
+        except OSError as error:
+            self._open_files.close()  # The traceback would keep the disk full.
+            raise OSError(
+                error.errno,
+                f"The cache of the rows could not be written in {self._folder} after "
+                f"{self.n_bytes / 1e6:,.0f} MB ({error.strerror}); make room there, or choose "
+                "another folder with cache_dir or --cache-dir.",
+            ) from None
+        self.n_entries += len(arrays["features"])
+
+    def _write(self, name: str, array: Array) -> None:
+        if name not in self._files:
+            file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            self._files[name] = self._open_files.enter_context(file)
+        rest = array.view(np.uint8)
+        while len(rest):
+            rest = rest[self._files[name].write(rest) :]
+        self.n_bytes += array.nbytes
+
+    def read(
+        self, form: Form, starts: Array, stops: Array, empty: Allocate, n_threads: int
+    ) -> Dataset:
+        """`form` is this one, or has some of its arrays."""
+        if form.width is None:
+            firsts, lasts = self._find_entries(starts), self._find_entries(stops)
+        else:
+            firsts, lasts = form.width * starts, form.width * stops
+        row_places, entry_places = running_total(stops - starts), running_total(lasts - firsts)
+        block, arrays = form.allocate(int(row_places[-1]), int(entry_places[-1]), empty)
+        by_row = starts.tolist(), row_places.tolist()
+        by_entry = firsts.tolist(), entry_places.tolist()
+
+        def read_runs(first_run: int, last_run: int) -> None:
+            for name, array in arrays.items():
+                origins, places = by_entry if name in PER_ENTRY else by_row
+                for run in range(first_run, last_run):
+                    part = array[places[run] : places[run + 1]]
+                    self._fill(part, name, origins[run])
+                    if name == "ends":
+                        part += entry_places[run] - firsts[run]
+
+        run_spans(read_runs, len(starts), n_threads)
+        return replace(block, rows=block.rows.with_longest())
+
+    def _find_entries(self, rows: Array) -> Array:
+        """How many entries lie before each of these rows."""
+        counts = np.zeros(len(rows), dtype=np.int64)
+        for place, row in enumerate(rows.tolist()):
+            if row:
+                self._fill(counts[place : place + 1], "ends", row - 1)
+        return counts
+
+    def _fill(self, array: Array, name: str, first_item: int) -> None:
+        rest, position = array.view(np.uint8), first_item * array.itemsize
+        while len(rest):
+            n_read = os.preadv(self._files[name].fileno(), [rest], position)
+            if n_read == 0:
+                raise OSError(f"The cache in {self._folder} ended early; check that disk.")
+            rest, position = rest[n_read:], position + n_read
