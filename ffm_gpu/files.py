@@ -14,7 +14,7 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.libffm import read_blocks
 from ffm_gpu.streaming import Budget, Source, collect
-from ffm_gpu.streaming.joining import regroup
+from ffm_gpu.streaming.joining import name_sources, regroup
 from ffm_gpu.threads import count_threads
 
 _CLOCK_TICK = 0.02  # Two writes within one tick give a file the same times.
@@ -63,8 +63,12 @@ class Files:
         self._parsed: tuple[list[object], Source] | None = None
 
     def __repr__(self) -> str:
-        more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
-        return f"Files({self.paths[0]!r}{more})"
+        return f"Files({self.name!r})"
+
+    @property
+    def name(self) -> str:
+        """What messages call these files."""
+        return name_sources(self.paths)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parsed": None}

@@ -17,13 +17,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.device = open_backend(options.device, options.n_jobs).device
             options.run(options)
     except OSError as error:
-        _complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        cause = error.strerror or error
+        _complain(f"{error.filename}: {cause}." if error.filename else cause)
         return 1
     except (FFMError, MemoryError) as error:
         _complain(error)
         return 1
-    except KeyboardInterrupt:
-        _complain("interrupted.")
+    except KeyboardInterrupt as interrupt:
+        _complain("; ".join(["interrupted", *map(str, interrupt.args)]) + ".")
         return 130
     return 0
 

@@ -2,31 +2,44 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ffm_gpu.dataset import Dataset
-from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.errors import DataError, ModelFileError, SettingError
+from ffm_gpu.files import Files
 from ffm_gpu.formats.atomic import check_writable, is_replaced
-from ffm_gpu.formats.libffm import read_libffm
+from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.plots import import_pyplot
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
 _ENTRY, _SNIFFED_BYTES = re.compile(rb"\d:\d+:"), 256
 
 
-def read_text(path: str, n_jobs: int | None, remedy_for_a_table: str) -> Dataset:
+def open_files(paths: list[str], options: Namespace) -> Files:
+    names = ("max_data_memory", "cache_dir", "delimiter", "encoding")
+    return Files(paths, **{name: value for name, value in vars(options).items() if name in names})
+
+
+@contextmanager
+def expecting_text(paths: list[str], remedy_for_a_table: str) -> Iterator[None]:
+    """Where a table is read as libffm text, say so in place of blaming its first line."""
     try:
-        return read_libffm(path, n_jobs)
-    except DataError:
-        if _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:]):
-            raise
-        raise DataError(f"{path} is not libffm text; {remedy_for_a_table}.") from None
+        yield
+    except DataError as error:
+        for path in filter(_is_table, paths):
+            if str(error).startswith(f"{path} line "):
+                raise DataError(f"{path} is not libffm text; {remedy_for_a_table}.") from None
+        raise
 
 
-def read_text_to_score(path: str, options: Namespace) -> Dataset:
-    remedy = f"{options.model} was not trained on a table, so pass libffm text"
-    return read_text(path, options.n_jobs, remedy)
+def expecting_text_to_score(paths: list[str], options: Namespace) -> AbstractContextManager[None]:
+    return expecting_text(paths, f"{options.model} was not trained on a table, so pass libffm text")
+
+
+def _is_table(path: str) -> bool:
+    return not _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:])
 
 
 def check_output(path: str, *inputs: str | None, is_model: bool) -> None:
@@ -42,11 +55,21 @@ def check_output(path: str, *inputs: str | None, is_model: bool) -> None:
     holds_rows = bool(_ENTRY.search(start)) and not is_binary
     if is_model:
         holds_rows |= path.endswith(".gz") or Path(path.lower()).suffix in _TABLE_SUFFIXES
+        # A pattern that the shell has expanded leaves its last file in the place of the output.
+        is_alike = any(Path(name).suffix == Path(path).suffix for name in inputs if name)
+        holds_rows |= is_alike and bool(start) and not _is_model(path)
     if holds_rows or (is_binary and not is_model):
         raise SettingError(
             f"{path} holds {'data' if holds_rows else 'a model or other binary data'} and would be "
             "overwritten; check the order of the arguments, or delete it first."
         )
+
+
+def _is_model(path: str) -> bool:
+    try:
+        return bool(detect_writer(path))
+    except ModelFileError:
+        return False
 
 
 def check_plot(path: str, model_path: str) -> None:

@@ -25,7 +25,7 @@ MODEL_FLAGS: Flags = {
     "optimizer": ("--optimizer", {"choices": ["adagrad", "sgd"], "help": "(default adagrad)"}),
     "loss": ("--loss", {"choices": ["logistic", "squared"], "help": "(default logistic)"}),
     "batch_size": ("--batch-size", {"type": int, "help": "rows a step (default: automatic)"}),
-    "random_state": ("--seed", {"type": int, "default": 0, "help": "(default 0)"}),
+    "random_state": ("--seed", {"type": int, "help": "(default 0)"}),
     "deterministic": ("--deterministic", {"action": "store_true", "help": "repeatable on a GPU"}),
 }
 

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ffm_gpu.cli.files import check_output, check_plot, read_text_to_score, save_plot
+from ffm_gpu.cli.files import check_output, check_plot, expecting_text_to_score, save_plot
 from ffm_gpu.errors import DataError
 from ffm_gpu.exporting import export_libffm, export_onnx
 from ffm_gpu.fitted import Fitted
 from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.libffm import read_libffm
 from ffm_gpu.loading import read_saved
 from ffm_gpu.plots import make_printable, plot_importance
 from ffm_gpu.settings import check_integer
@@ -108,7 +109,8 @@ def _report_importance(saved: Any, options: Namespace) -> None:
 
 def _read_rows(fitted: Fitted, options: Namespace) -> Any:
     if fitted.encoder is None:
-        return read_text_to_score(options.rows, options)
+        with expecting_text_to_score([options.rows], options):
+            return read_libffm(options.rows, options.n_jobs)
     from ffm_gpu.formats.tables import read_table
 
     return read_table(options.rows, options.delimiter, options.encoding)

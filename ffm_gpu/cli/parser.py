@@ -5,7 +5,7 @@ import codecs
 from typing import Any, NoReturn
 
 from ffm_gpu import __version__
-from ffm_gpu.cli import commands, models
+from ffm_gpu.cli import models, predicting, training
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, Flags
 
 
@@ -26,22 +26,34 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("-s", dest="n_jobs", type=int, help="threads (default: all cores)")
         return command
 
-    command = add_command(commands.train, "train a model on a table or on libffm text")
-    command.add_argument("train", metavar="TRAIN", help="libffm text, or a table with --label")
-    command.add_argument("model", metavar="MODEL", nargs="?", help="(default ./TRAIN.model)")
+    command = add_command(training.train, "train a model on a table or on libffm text")
+    command.usage = "%(prog)s [FLAGS] TRAIN [TRAIN ...] [MODEL]"
+    purpose = "files, folders or patterns of libffm text, or of tables with --label; "
+    purpose += "the last of several is MODEL (default ./TRAIN.model)"
+    command.add_argument("paths", metavar="TRAIN", nargs="+", help=purpose)
     command.add_argument("-t", dest="n_epochs", type=int, help="epochs (default: stop early)")
     command.add_argument("-p", dest="valid", metavar="FILE", help="rows to validate on")
     command.add_argument("--auto-stop", action="store_true", help="stop early, by epoch -t at most")
     command.add_argument("--quiet", action="store_true", help="print nothing")
     command.add_argument("--plot", metavar="FILE", help="draw the learning curve, as PNG or SVG")
     _add_flags(command, MODEL_FLAGS)
+    group = command.add_argument_group("large data and long runs")
+    _add_memory_flag(group)
+    group.add_argument("--cache-dir", metavar="FOLDER", help="for streamed rows (default /var/tmp)")
+    group.add_argument("--checkpoint", metavar="FILE", help="save the run here, and resume from it")
+    group.add_argument("--checkpoint-every", metavar="SECONDS", type=float)
+    group.add_argument("--from", dest="start", metavar="MODEL", help="grow it, and train it on")
     tables = _add_table_group(command)
     tables.add_argument("--label", metavar="COLUMN", help="what to predict; makes TRAIN a table")
     _add_flags(tables, TABLE_FLAGS)
 
-    command = add_command(commands.predict, "write one prediction a line, in the order of the rows")
-    for name in ("test", "model", "output"):
+    command = add_command(
+        predicting.predict, "write one prediction a line, in the order of the rows"
+    )
+    command.add_argument("test", metavar="TEST", nargs="+", help="files, folders or patterns")
+    for name in ("model", "output"):
         command.add_argument(name, metavar=name.upper())
+    _add_memory_flag(command)
     command.add_argument("--raw", action="store_true", help="write logits, as xLearn does")
     _add_norm_flag(command)
     tables = _add_table_group(command)
@@ -67,13 +79,18 @@ def make_parser() -> argparse.ArgumentParser:
     _add_norm_flag(command)
     _add_table_group(command)
 
-    add_command(commands.demo, "train and score on a bundled table of flights")
+    add_command(training.demo, "train and score on a bundled table of flights")
     return parser
 
 
 def _add_flags(group: Any, flags: Flags) -> None:
     for name, (flag, details) in flags.items():
         group.add_argument(flag, dest=name, **{"default": argparse.SUPPRESS, **details})
+
+
+def _add_memory_flag(group: Any) -> None:
+    purpose = "the memory for rows, such as 512M; more are streamed (default: half of all)"
+    group.add_argument("--max-data-memory", metavar="SIZE", help=purpose)
 
 
 def _add_norm_flag(command: argparse.ArgumentParser) -> None:

@@ -16,14 +16,15 @@ class LossTable:
 
     def __init__(self, is_logistic: bool) -> None:
         self._loss = "logloss" if is_logistic else "loss"
-        self._seconds = 0.0
+        self._seconds, self._has_header = 0.0, False
 
     def __call__(self, epoch: Epoch) -> None:
         self._seconds += epoch.seconds
         losses = {"tr": epoch.train_loss, "va": epoch.valid_loss}
         cells = {f"{n}_{self._loss}": f"{x:.5f}" for n, x in losses.items() if x is not None}
         cells["tr_time"] = f"{self._seconds:.1f}"
-        if epoch.number == 1:
+        if not self._has_header:
+            self._has_header = True
             print("iter" + "".join(f" {title:>12}" for title in cells))
         print(f"{epoch.number:4}" + "".join(f" {cell:>12}" for cell in cells.values()), flush=True)
 

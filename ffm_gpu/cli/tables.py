@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu import metrics
-from ffm_gpu.arrays import Array
 from ffm_gpu.cli.flags import TABLE_FLAGS, pick
 from ffm_gpu.cli.reports import LossTable, print_stop
 from ffm_gpu.encoding import Encoder
@@ -20,7 +19,9 @@ from ffm_gpu.objective import sigmoid
 from ffm_gpu.predictor import Predictor, Sample
 
 
-def train_on_table(options: Namespace, params: dict[str, Any]) -> Predictor:
+def train_on_table(
+    options: Namespace, params: dict[str, Any], start: Predictor | None, on_start: Any
+) -> Predictor:
     params = params | pick(options, TABLE_FLAGS)
     label, weight = options.label.strip(), params.pop("weight", None)
     is_classifier = params.pop("loss", "logistic") == "logistic"
@@ -39,8 +40,8 @@ def train_on_table(options: Namespace, params: dict[str, Any]) -> Predictor:
             weights = Labels(table, weight).read_weights()
         return Sample(table.without(label, weight), Labels(table, label), weights)
 
-    train = read(options.train, needs_weights=True)
-    valid = read(options.valid, needs_weights=False) if options.valid else None
+    train = read(options.train.paths[0], needs_weights=True)
+    valid = read(options.valid.paths[0], needs_weights=False) if options.valid else None
     if options.quiet:
         return Predictor.fit(train, valid, params, is_classifier)
     return _fit_aloud(train, valid, params, is_classifier)
@@ -57,11 +58,9 @@ def _fit_aloud(
     return Predictor.fit(train, valid, params, is_classifier, on_start=introduce)
 
 
-def predict_table(
-    predictor: Predictor, options: Namespace
-) -> tuple[Array, Array, dict[str, float]]:
+def predict_table(predictor: Predictor, options: Namespace, write: Any) -> dict[str, float]:
     """The raw scores, the predictions, and their measures if the table has labels."""
-    table = read_table(options.test, options.delimiter, options.encoding)
+    table = read_table(options.test.paths[0], options.delimiter, options.encoding)
     label = options.label or predictor.label
     if options.label:
         table.require([label])
@@ -77,7 +76,8 @@ def predict_table(
         except DataError as error:  # Rows to predict on often hold a placeholder for the label.
             warnings.warn(f"The predictions are not measured. {error}", stacklevel=1)
     dtype = np.float32 if predictor.classes else np.float64
-    return raw.astype(dtype), predictions.astype(dtype), measures
+    write((raw if options.raw else predictions).astype(dtype))
+    return measures
 
 
 def run_demo(options: Namespace) -> None:

@@ -1,17 +1,9 @@
-"""Rows on disk, in files with no name.
+"""Rows on disk, in a scratch file for each of their arrays."""
 
-No other run can open such a file, and it ends with its process however that ends. So a spool is
-never stale, half-written or left behind.
-"""
-
-import os
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
-from typing import IO, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +13,7 @@ from ffm_gpu.rows import running_total
 from ffm_gpu.streaming.budget import Budget
 from ffm_gpu.streaming.forms import PER_ENTRY, Allocate, Form
 from ffm_gpu.streaming.joining import drain, join, name_sources
+from ffm_gpu.streaming.scratch import Scratch
 from ffm_gpu.streaming.slices import Slices
 from ffm_gpu.threads import run_spans
 
@@ -111,35 +104,18 @@ class _Columns:
     """A file for each array of one form."""
 
     def __init__(self, form: Form, folder: str) -> None:
-        self.form, self._folder = form, folder
-        self.n_entries = self.n_bytes = 0
-        self._files: dict[str, IO[bytes]] = {}
-        self._open_files = ExitStack()
-        weakref.finalize(self, self._open_files.close)
+        self.form, self.n_entries = form, 0
+        self._files = {name: Scratch(folder) for name in form.types}
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(file.n_bytes for file in self._files.values())
 
     def append(self, block: Dataset) -> None:
         arrays = self.form.take_apart(block, self.n_entries)
-        try:
-            for name, array in arrays.items():
-                self._write(name, np.ascontiguousarray(array, self.form.types[name]))
-        except OSError as error:
-            self._open_files.close()  # The traceback would keep the disk full.
-            raise OSError(
-                error.errno,
-                f"The cache of the rows could not be written in {self._folder} after "
-                f"{self.n_bytes / 1e6:,.0f} MB ({error.strerror}); make room there, or choose "
-                "another folder with cache_dir or --cache-dir.",
-            ) from None
+        for name, array in arrays.items():
+            self._files[name].write(array.astype(self.form.types[name], copy=False))
         self.n_entries += len(arrays["features"])
-
-    def _write(self, name: str, array: Array) -> None:
-        if name not in self._files:
-            file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
-            self._files[name] = self._open_files.enter_context(file)
-        rest = array.view(np.uint8)
-        while len(rest):
-            rest = rest[self._files[name].write(rest) :]
-        self.n_bytes += array.nbytes
 
     def read(
         self, form: Form, starts: Array, stops: Array, empty: Allocate, n_threads: int
@@ -175,9 +151,4 @@ class _Columns:
         return counts
 
     def _fill(self, array: Array, name: str, first_item: int) -> None:
-        rest, position = array.view(np.uint8), first_item * array.itemsize
-        while len(rest):
-            n_read = os.preadv(self._files[name].fileno(), [rest], position)
-            if n_read == 0:
-                raise OSError(f"The cache in {self._folder} ended early; check that disk.")
-            rest, position = rest[n_read:], position + n_read
+        self._files[name].read_into(array, first_item * array.itemsize)
