@@ -7,22 +7,23 @@ from typing import Any, Literal, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
-from ffm_gpu.arrays import Array, as_array, move
+from ffm_gpu.arguments import read_classes, read_eval_set, read_rows, read_training_rows
+from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Optimizer
 from ffm_gpu.dataset import Dataset
-from ffm_gpu.encoding import arrow
+from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary
-from ffm_gpu.encoding.table import Table
-from ffm_gpu.errors import DataError
+from ffm_gpu.files import as_files
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Precision
-from ffm_gpu.labels import Labels
+from ffm_gpu.formats.tables import TableFiles
 from ffm_gpu.objective import sigmoid
-from ffm_gpu.predictor import Predictor, Sample
+from ffm_gpu.predictor import Predictor
+from ffm_gpu.samples import Samples
 from ffm_gpu.training import Epoch
 
 
@@ -54,28 +55,103 @@ class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
     verbose: bool = False
     callbacks: Sequence[Callable[[Epoch], object]] | None = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        eval_set: Any = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: float | None = None,
+    ) -> Self:
         """Fit the encoder and train a new model.
 
         Parameters
         ----------
-        X : table or sparse matrix
+        X : table, sparse matrix or files
             A pandas, Polars or Arrow table of raw columns, a dict of columns, a list of dicts or a
             2-D array; or a SciPy or CuPy sparse matrix, if `fields` is set. It is left unchanged.
-        y : array of shape (n_rows,)
-            Any two classes, soft labels in [0, 1], or regression targets.
-        sample_weight : array of shape (n_rows,), optional
+            Or else CSV, TSV or Parquet files of any size, as `Files` or as paths.
+        y : array of shape (n_rows,), or str
+            Any two classes, soft labels in [0, 1], or regression targets. For files, the name of
+            the column that holds them.
+        sample_weight : array of shape (n_rows,), or str, optional
+            For files, the name of a column.
         eval_set : tuple, optional
             `(X, y)` or `(X, y, sample_weight)` to stop early on. By default, a share of the
             training rows is held out. If rows are ordered in time, pass the latest ones.
+            Files alone serve if they have the same columns as the training files.
+        checkpoint, checkpoint_every : optional
+            A file to save the run in as it goes, and the seconds between two saves, as for
+            `FFM.fit`. The same call resumes from it, and `ffm_gpu.load` opens it as an estimator.
+
+        Ctrl-C during an epoch leaves the estimator fitted, with the best weights so far.
         """
-        params = self.get_params(deep=False)
+        train = read_training_rows(X, y, sample_weight, self.roles)
+        valid = None if eval_set is None else read_eval_set(eval_set, train)
+        overrides = {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every}
+        return self._learn(train, valid, overrides)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        eval_set: Any = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: float | None = None,
+    ) -> Self:
+        """Train on from the current model, for one epoch unless `n_epochs` is set.
+
+        Values that are frequent in these rows get features of their own, which start as copies of
+        those that stood for them. Roles, bins and the optimiser's state stay. The first call makes
+        the model, and so its rows decide the roles and the bins. Bad input changes nothing.
+
+        Parameters
+        ----------
+        classes : array of shape (2,), optional
+            Needed only in a classifier's first call, if its rows lack one of the classes.
+        X, y, sample_weight, eval_set, checkpoint, checkpoint_every
+            As for `fit`.
+        """
+        predictor: Predictor | None = getattr(self, "_predictor", None)
+        known = predictor.classes if predictor else None
+        classes = read_classes(classes, is_classifier(self), known)
+        if predictor and isinstance(predictor.encoder, Encoder) and not as_files(X):
+            X = predictor.encoder.match(X, owner=type(self).__name__)
+        train = read_training_rows(X, y, sample_weight, self.roles)
+        valid = None if eval_set is None else read_eval_set(eval_set, train)
+        overrides = {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every}
+        if predictor is None:
+            return self._learn(train, valid, overrides, n_epochs=1, classes=classes)
+        try:
+            predictor.partial_fit(train, valid, self._list_params() | overrides)
+        finally:
+            self._adopt(predictor)
+        return self
+
+    def _learn(
+        self, train: Samples, valid: Samples | None, overrides: dict[str, Any], **options: Any
+    ) -> Self:
+        """Train afresh. `overrides` go before the parameters, and `options` to `Predictor.fit`."""
+        params = self._list_params() | overrides
+        started: list[Predictor] = []
+        try:
+            Predictor.fit(train, valid, params, is_classifier(self), started.append, **options)
+        except KeyboardInterrupt:
+            if started and not started[0].model._state.untouched:
+                self._adopt(started[0])
+            raise
+        return self._adopt(started[0])
+
+    def _list_params(self) -> dict[str, Any]:
+        params: dict[str, Any] = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState):
             params["random_state"] = self.random_state.randint(2**31 - 1)
-        train = _make_sample(X, y, sample_weight)
-        _refuse_leak(train, self.roles)
-        valid = None if eval_set is None else _make_eval_sample(eval_set)
-        return self._adopt(Predictor.fit(train, valid, params, is_classifier(self)))
+        return params
 
     def _adopt(self, predictor: Predictor) -> Self:
         self._predictor, encoder = predictor, predictor.encoder
@@ -102,15 +178,22 @@ class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         """The "log_loss" and "auc", or the "rmse"; and the "ratio" of predicted to actual."""
-        return self._get_predictor().evaluate(_make_sample(X, y, sample_weight))
+        return self._get_predictor().evaluate(read_rows(X, y, sample_weight, once=True))
 
     def summary(self, X: Any = None) -> Summary:
         """Each column's role, size and memory; and, given a table, how much of it is unseen."""
-        return self._get_predictor().summarize(X)
+        files = as_files(X)
+        return self._get_predictor().summarize(TableFiles(files).scan() if files else X)
 
     def save(self, path: PathLike, *, serving: Precision | None = None) -> None:
         """Write the model and its encoder for `ffm_gpu.load` or `Scorer`, as `FFM.save` does."""
         self._get_predictor().save(path, serving=serving)
+
+    def _score(self, X: Any) -> Array:
+        predictor = self._get_predictor()
+        if files := as_files(X):
+            return np.concatenate([*predictor.score_tables(TableFiles(files).scan())])
+        return predictor.raw(self.encode(X))
 
     def _get_predictor(self) -> Predictor:
         check_is_fitted(self)
@@ -179,7 +262,7 @@ class FFMClassifier(ClassifierMixin, _FFMEstimator):  # type: ignore[misc]
 
     def decision_function(self, X: Any) -> Array:
         """Each row's logit of the class `classes_[1]`."""
-        return self._get_predictor().raw(self.encode(X))
+        return self._score(X)
 
     def predict_proba(self, X: Any) -> Array:
         """The probabilities of `classes_`, in the shape (n_rows, 2)."""
@@ -207,45 +290,10 @@ class FFMRegressor(RegressorMixin, _FFMEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """Each row's predicted value."""
-        return self._get_predictor().raw(self.encode(X))
+        return self._score(X)
 
 
 def restore_estimator(predictor: Predictor, **options: Any) -> FFMClassifier | FFMRegressor:
     """The estimator that holds `predictor`, with its parameters and the given `options`."""
     kind = FFMClassifier if predictor.classes else FFMRegressor
     return kind(**predictor.params | options)._adopt(predictor)
-
-
-def _make_sample(X: Any, y: Any, weights: Any = None, *, source: str = "X") -> Sample:
-    if y is None:
-        raise DataError("An FFM requires y to be passed, but the target y is None.")
-    if isinstance(y, str):
-        raise DataError(f"y is {y!r}; pass the labels themselves, and leave them out of X.")
-    name = getattr(y, "name", None)
-    name = name if name and isinstance(name, str) else "y"
-    labels = column_or_1d(move(as_array(y), np), warn=True)
-    rows = X if hasattr(X, "tocsr") else Table.of(X, source)
-    n_rows = rows.n_rows if isinstance(rows, Table) else rows.shape[0]
-    if len(labels) != n_rows:
-        raise DataError(
-            f"{source} has {n_rows:,} rows but {len(labels):,} labels; give each row one."
-        )
-    table = Table({name: labels}, n_rows, "y" if source == "X" else source)
-    return Sample(rows, Labels(table, name), weights)
-
-
-def _refuse_leak(sample: Sample, roles: Any) -> None:
-    """A model that was given its label as a column validates perfectly, and predicts nothing."""
-    rows, labels, name = sample.rows, sample.labels.table, sample.labels.name
-    is_input = isinstance(rows, Table) and name in rows.columns and name not in (roles or ())
-    if is_input and arrow.whole(rows.cells(name)).equals(arrow.whole(labels.cells(name))):
-        raise DataError(f"X column {name!r} is the label itself; drop it from X.")
-
-
-def _make_eval_sample(eval_set: Any) -> Sample:
-    if isinstance(eval_set, list) and len(eval_set) == 1:  # as XGBoost takes it
-        eval_set = eval_set[0]
-    is_sound = isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)
-    if not is_sound or isinstance(eval_set[0], tuple):
-        raise DataError("eval_set must be one (X, y) or one (X, y, sample_weight).")
-    return _make_sample(*eval_set, source="eval_set")

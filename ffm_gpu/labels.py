@@ -1,8 +1,9 @@
 """A column of labels as the numbers that a loss takes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +11,11 @@ import pyarrow as pa
 from ffm_gpu.arrays import Array, first
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import arrow
+from ffm_gpu.encoding.records import group
 from ffm_gpu.encoding.table import CellError, Table
 from ffm_gpu.encoding.text import Kind
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError, SettingError
-from ffm_gpu.objective import average
 from ffm_gpu.settings import check_number
 
 Classes = tuple[Any, Any]
@@ -30,33 +31,9 @@ class Labels:
 
     def find_classes(self) -> Classes:
         """The two classes in sorted order. Soft labels have 0 and 1."""
-        with self.table.blame(self.name):
-            cells, values = self._read()
-            if _are_soft(values.numbers):
-                return 0, 1
-            rows = [0, first(values.keys != values.keys[0])]
-            if rows[1] == 0:
-                raise CellError(f"the one class is {cells[0].as_py()!r}; training needs two")
-            classes = [self._show(cells, values, row) for row in rows]
-            if (others := ~np.isin(values.keys, values.keys[rows])).any():
-                row = first(others)
-                raise CellError(
-                    f"got {cells[row].as_py()!r:.60} after {classes[0]!r:.60} and "
-                    f"{classes[1]!r:.60}. Only binary classification is supported; for a "
-                    "continuous label outside [0, 1], use FFMRegressor or --loss squared",
-                    row,
-                )
-            return min(classes), max(classes)
-
-    def _show(self, cells: pa.Array, values: Values, row: int) -> Any:
-        """A label as it was given, except that a text file's numerals become numbers."""
-        label = cells[row].as_py()
-        if not self.table.is_text:
-            return label
-        if np.isnan(values.numbers).any():
-            return label.strip()
-        number = float(values.numbers[row])
-        return int(number) if number.is_integer() else number
+        finder = ClassFinder()
+        finder.add(self)
+        return finder.finish()
 
     def read(self, classes: Classes | None) -> Array:
         """Each row's share of the positive class, or its regression target if there are none."""
@@ -93,14 +70,83 @@ class Labels:
         return cells, values
 
 
+class _Sighting(NamedTuple):
+    """The first row of a label."""
+
+    cell: Any
+    number: float
+    row: int
+    table: Table  # without its columns
+
+
+class ClassFinder:
+    """Finds the classes among labels that come a block at a time, in any order."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, _Sighting] = {}  # the first three, by key
+        self._name, self._are_shares, self._has_fractions = "", True, False
+
+    def add(self, labels: Labels) -> Array:
+        """Stand-ins for these labels, from which `read` follows by one linear map in the end."""
+        with labels.table.blame(labels.name):
+            cells, values = labels._read()
+        keys, numbers, self._name = values.keys, values.numbers, labels.name
+        are_shares = (numbers >= 0) & (numbers <= 1)
+        self._are_shares &= bool(are_shares.all())
+        self._has_fractions |= bool(((numbers > 0) & (numbers < 1)).any())
+        for row in group(keys, 2)[0].tolist():
+            if len(self._seen) < 3:
+                table = labels.table.without(labels.name)
+                sighting = _Sighting(cells[row].as_py(), float(numbers[row]), row, table)
+                self._seen.setdefault(int(keys[row]), sighting)
+        if len(self._seen) > 2 and not self._are_shares:
+            *_, third = self._seen.values()
+            with third.table.blame(self._name):
+                raise CellError(
+                    "got {!r:.60} after {!r:.60} and {!r:.60}. Only binary classification is "
+                    "supported; for a continuous label outside [0, 1], use FFMRegressor or "
+                    "--loss squared".format(third.cell, *self._show_classes()),
+                    third.row,
+                )
+        return np.where(are_shares, numbers, 2.0 + (keys != np.uint64(next(iter(self._seen)))))
+
+    def finish(self) -> Classes:
+        """The two classes in sorted order. Soft labels have 0 and 1."""
+        if self._are_shares and self._has_fractions:
+            return 0, 1
+        if len(self._seen) == 1:
+            (only,) = self._seen.values()
+            with only.table.blame(self._name):
+                raise CellError(f"the one class is {only.cell!r}; training needs two")
+        return min(self._show_classes()), max(self._show_classes())
+
+    def translate(self, stand_in: float) -> float:
+        """The share of the positive class among labels whose stand-ins have this mean."""
+        if self._are_shares:
+            return stand_in
+        ends = [
+            s.number if 0 <= s.number <= 1 else 2.0 + n for n, s in enumerate(self._seen.values())
+        ]
+        negative, positive = ends if self.finish() == tuple(self._show_classes()) else ends[::-1]
+        return (stand_in - negative) / (positive - negative)
+
+    def _show_classes(self) -> list[Any]:
+        """The first two labels as they were given, but a text file's numerals become numbers."""
+        seen = list(self._seen.values())[:2]
+        are_alike = len({isinstance(sighting.cell, str) for sighting in seen}) == 1
+        if are_alike and not any(sighting.table.is_text for sighting in seen):
+            return [sighting.cell for sighting in seen]
+        if any(math.isnan(sighting.number) for sighting in seen):
+            return [str(sighting.cell).strip() for sighting in seen]
+        return [int(s.number) if s.number.is_integer() else s.number for s in seen]
+
+
 def _are_soft(numbers: Array) -> bool:
     return bool(((numbers >= 0) & (numbers <= 1)).all() and ((numbers > 0) & (numbers < 1)).any())
 
 
-def find_class_weights(
-    class_weight: Any, classes: Classes, labels: Array, weights: Array | None
-) -> tuple[float, float]:
-    """The weights of the negative and of the positive class."""
+def find_class_weights(class_weight: Any, classes: Classes, share: float) -> tuple[float, float]:
+    """The weights of the negative class and of the positive one, which has this `share`."""
     if isinstance(class_weight, Mapping) and set(class_weight) <= set(classes):
         negative, positive = (
             check_number(f"class_weight[{label!r}]", class_weight.get(label, 1), zero_allowed=True)
@@ -112,7 +158,6 @@ def find_class_weights(
             f"class_weight is {class_weight!r}; use 'balanced', "
             f"or a dict with the keys {classes[0]!r} and {classes[1]!r}."
         )
-    share = average(labels, weights)
     return 0.5 / ((1 - share) or 1), 0.5 / (share or 1)
 
 

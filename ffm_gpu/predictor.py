@@ -4,45 +4,41 @@ Nothing here imports scikit-learn, which takes longer than training on a small t
 """
 
 import math
-import secrets
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ffm_gpu import metrics
+from ffm_gpu import growth, metrics
 from ffm_gpu.arrays import Array, move
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder, storage
+from ffm_gpu.encoding.census import Block
+from ffm_gpu.encoding.fields import Draw
+from ffm_gpu.encoding.growing import grow
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary, summarize
+from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
-from ffm_gpu.labels import Classes, Labels, find_class_weights, weigh_classes
+from ffm_gpu.labels import Classes
 from ffm_gpu.model import FFM
 from ffm_gpu.objective import sigmoid
-from ffm_gpu.settings import check_integer, check_sampling_rate
+from ffm_gpu.plan import Plan
+from ffm_gpu.samples import Samples, TrainingBlocks, encode_samples, read_blocks
+from ffm_gpu.settings import check_sampling_rate
 from ffm_gpu.training import Epoch
 
-_ENCODER_PARAMS = ("roles", "min_count", "n_bins", "n_coarse_bins", "hash_size", "n_jobs")
-_FIT_PARAMS = ("n_epochs", "max_epochs", "patience", "held_out", "verbose")
-_OWN_PARAMS = ("fields", "class_weight", "negative_sampling_rate", "callbacks")
 _UNSAVED_PARAMS = ("fields", "callbacks", "device", "n_jobs", "deterministic")
 
 
-class Sample(NamedTuple):
-    """A `Table` or a sparse matrix, with its labels and sample weights."""
+Build = Callable[..., FFM]
+"""Makes the model for some encoded rows, as `FFM.for_data` does."""
 
-    rows: Any
-    labels: Labels
-    weights: Any = None
-
-
-class _Stop(Exception):
-    """Ends training at a callback's request."""
+OnStart = Callable[["Predictor"], object]
+"""Sees the predictor before its first epoch."""
 
 
 @dataclass
@@ -54,52 +50,81 @@ class Predictor:
     classes: Classes | None  # None for regression
     label: str
     params: dict[str, Any]
+    positive_share: float | None = None  # of the rows that "balanced" class weights came from
 
     @classmethod
     def fit(
         cls,
-        train: Sample,
-        valid: Sample | None,
+        train: Samples,
+        valid: Samples | None,
         params: Mapping[str, Any],
         is_classifier: bool,
-        on_start: Callable[["Predictor"], object] = lambda predictor: None,
+        on_start: OnStart = lambda predictor: None,
+        *,
+        n_epochs: int | None = None,
+        classes: Classes | None = None,
+        build: Build = FFM.for_data,
     ) -> "Predictor":
-        """Train afresh. `on_start` sees the predictor before its first epoch."""
-        params = {name: value for name, value in params.items() if value is not None}
-        check_sampling_rate(params)
-        seed = check_integer("random_state", params.get("random_state", secrets.randbits(63)), 0)
-        classes = train.labels.find_classes() if is_classifier else None
-        encoder, data = _fit_encoder(train, classes, params, seed)
+        """Train afresh, for `n_epochs` if `params` give no count. `classes` need not all occur."""
+        plan = Plan.of(params, n_epochs)
+        seed = plan.choose_seed()
+        blocks = TrainingBlocks(train, classes, finds_classes=is_classifier and not classes)
+        encoder: Encoder | FieldMap
+        if "fields" in plan.params:
+            encoder = FieldMap(plan.params["fields"])
+            n_rows = blocks.count_rows()
+        else:
+            encoder = Encoder(**plan.encoder_settings)
+            n_rows = encoder.fit_blocks(blocks, train.budget)
+        classes, share = blocks.classes, blocks.positive_share
+        weights = plan.weigh_classes(classes, share)
+        data = encode_samples(train, encoder, classes, weights, Draw(n_rows, seed))
+        eval_set = encode_samples(valid, encoder, classes, weights) if valid else None
 
-        others = (*_ENCODER_PARAMS, *_FIT_PARAMS, *_OWN_PARAMS)
-        settings = {name: value for name, value in params.items() if name not in others}
-        settings |= {"random_state": seed, "n_jobs": params.get("n_jobs")}
-        model = FFM.for_data(data, loss="logistic" if is_classifier else "squared", **settings)
-        predictor = cls(encoder, model, classes, train.labels.name, params)
-        predictor._train(data, valid and predictor._encode(valid), on_start)
+        loss = "logistic" if is_classifier else "squared"
+        model = build(data, **plan.model_settings | {"loss": loss, "random_state": seed})
+        predictor = cls(encoder, model, classes, train.label, plan.params, plan.keep_share(share))
+        on_start(predictor)
+        model.fit(data, eval_set=eval_set, **plan.fit_options(predictor.attachment))
         return predictor
 
-    def _train(
-        self, data: Dataset, valid: Dataset | None, on_start: Callable[["Predictor"], object]
+    def partial_fit(
+        self,
+        train: Samples,
+        valid: Samples | None,
+        params: Mapping[str, Any],
+        on_start: OnStart = lambda predictor: None,
+        *,
+        n_epochs: int | None = 1,
     ) -> None:
-        if self.classes and "class_weight" in self.params:
-            given = self.params["class_weight"]
-            weights = find_class_weights(given, self.classes, data.labels, data.weights)
-            data = weigh_classes(data, *weights)
-            valid = None if valid is None else weigh_classes(valid, *weights)
-        callbacks = self.params.get("callbacks", ())
-        if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
-            raise SettingError(f"callbacks is {callbacks!r:.60}; pass a list of functions.")
+        """Admit the new values of `train`, and train on. Bad input changes nothing."""
+        plan, model, classes = Plan.of(params, n_epochs), self.model, self.classes
+        state = replace(model._state, settings=plan.revise(model.settings, self.params))
+        blocks = TrainingBlocks(train, classes, finds_classes=False)
+        encoder: Encoder | FieldMap
+        if isinstance(self.encoder, FieldMap):
+            encoder, parents = self.encoder.widen(plan.params.get("fields")), None
+            n_rows = blocks.count_rows()
+        else:
+            encoder, n_rows, new_ids, *lineage = grow(self.encoder, blocks, train.budget)
+            state, parents = growth.renumber(state, new_ids), (lineage[0], lineage[1])
+        share = self.positive_share or blocks.positive_share
+        weights = plan.weigh_classes(classes, share)
+        data = encode_samples(train, encoder, classes, weights, Draw(n_rows, state.seed))
+        eval_set = encode_samples(valid, encoder, classes, weights) if valid else None
+        with model._backend.activate():
+            state = growth.admit(state, model._backend, data, parents)
 
-        def end_epoch(epoch: Epoch) -> None:
-            answers = [callback(epoch) for callback in callbacks]
-            if any(answer is True or answer is np.True_ for answer in answers):
-                raise _Stop
-
-        on_start(self)
-        with suppress(_Stop):
-            schedule = _pick(self.params, _FIT_PARAMS)
-            self.model.fit(data, eval_set=valid, callback=end_epoch, **schedule)
+        before, old_state, old_history = replace(self), model._state, model.history
+        try:
+            self.encoder, self.params, model._state = encoder, plan.params, state
+            self.positive_share = plan.keep_share(share)
+            on_start(self)
+            model.fit(data, eval_set=eval_set, **plan.fit_options(self.attachment))
+        finally:
+            if model.history is old_history:  # The model has not taken up the new rows.
+                vars(self).update(vars(before))
+                model._state = old_state
 
     @property
     def takes_matrices(self) -> bool:
@@ -111,9 +136,6 @@ class Predictor:
         if self.classes is None:
             return self.label
         return f"the probability that {self.label} is {self.classes[1]}"
-
-    def _encode(self, sample: Sample) -> Dataset:
-        return self.encoder.transform(sample.rows, sample.labels.read(self.classes), sample.weights)
 
     @property
     def shift(self) -> float:
@@ -128,11 +150,18 @@ class Predictor:
         """The positive class's probabilities, or regression values."""
         return sigmoid(self.raw(data)) if self.classes else self.raw(data)
 
-    def evaluate(self, sample: Sample) -> dict[str, float]:
-        data = self._encode(sample)
-        return metrics.measure(data.labels, self.predict(data), data.weights, bool(self.classes))
+    def score_tables(self, tables: Iterable[Table]) -> Iterator[Array]:
+        """`raw` for each of these tables."""
+        return map(self.raw, self.encoder.transform_blocks(map(Block, tables)))
+
+    def evaluate(self, samples: Samples) -> dict[str, float]:
+        tally = metrics.Tally(bool(self.classes))
+        for data in self.encoder.transform_blocks(read_blocks(samples, self.classes)):
+            tally.add(data.labels, self.predict(data), data.weights)
+        return tally.measures()
 
     def summarize(self, table: Any = None) -> Summary:
+        """`table` may also be an iterator of tables."""
         if isinstance(self.encoder, FieldMap):
             raise SettingError("A sparse matrix is not encoded, so it has no summary of columns.")
         weights = self.model._state.weights
@@ -141,6 +170,11 @@ class Predictor:
         return summarize(self.encoder, bytes_per_feature, table)
 
     def save(self, path: PathLike, *, serving: Precision | None = None) -> None:
+        with self.model._backend.activate():
+            write_state(self.model._state, path, self.attachment(), serving)
+
+    def attachment(self) -> Attachment:
+        """What a model file holds beside the model."""
         params = {name: value for name, value in self.params.items() if name not in _UNSAVED_PARAMS}
         for name, value in params.items():
             if isinstance(value, Mapping):  # JSON would turn the keys into text.
@@ -152,12 +186,13 @@ class Predictor:
             "history": self.model.history,
             "best_epoch": self.model.best_epoch,
         }
+        if self.positive_share:
+            header["positive_share"] = self.positive_share
         if isinstance(self.encoder, FieldMap):
             tensors = {"column_fields": self.encoder.fields}
         else:
             header["encoder"], tensors = storage.pack(self.encoder)
-        with self.model._backend.activate():
-            write_state(self.model._state, path, Attachment(header, tensors), serving)
+        return Attachment(header, tensors)
 
     @classmethod
     def restore(cls, model: FFM, attachment: Attachment, n_jobs: int | None) -> "Predictor":
@@ -177,19 +212,5 @@ class Predictor:
             classes = negative, positive
         model.history = [Epoch(*line) for line in header["history"]]
         model.best_epoch = header["best_epoch"]
-        return cls(encoder, model, classes, header["label"], params)
-
-
-def _fit_encoder(
-    train: Sample, classes: Classes | None, params: dict[str, Any], seed: int
-) -> tuple[Encoder | FieldMap, Dataset]:
-    labels = train.labels.read(classes)
-    if "fields" in params:
-        field_map = FieldMap(params["fields"])
-        return field_map, field_map.transform(train.rows, labels, train.weights)
-    encoder = Encoder(**_pick(params, _ENCODER_PARAMS))
-    return encoder, encoder.fit_transform(train.rows, labels, train.weights, seed)
-
-
-def _pick(params: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: params[name] for name in names if name in params}
+        share = header.get("positive_share")
+        return cls(encoder, model, classes, header["label"], params, share and float(share))

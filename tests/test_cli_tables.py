@@ -130,6 +130,27 @@ def test_every_row_gets_a_prediction(run, capsys):
     assert "not measured. test.csv row 2, column 'clicked'" in capsys.readouterr().err
 
 
+def test_streams_many_files(run, estimator, monkeypatch):
+    monkeypatch.setattr("ffm_gpu.formats.tables._SMALLEST_BLOCK", 1)
+    FRAME.to_parquet("b.parquet")
+    flags = "--max-data-memory 64K"
+    run(f"train {flags} --label clicked -p b.parquet train.csv b.parquet model")
+    assert load("model", "cpu").score(X, Y) > 0.9
+    estimator.save("model")
+    assert run(f"predict {flags} b.parquet model out") == run("predict train.csv model whole")
+    assert_allclose(np.loadtxt("out"), np.loadtxt("whole"), rtol=1e-6)
+
+
+def test_trains_on_from_a_model(run, estimator):
+    estimator.save("model")
+    later = FRAME.replace("news", "video")
+    later.to_csv("later.csv", index=False)
+    expected = load("model", "cpu").set_params(n_epochs=1).partial_fit(later[X.columns], Y)
+    run("train --from model --checkpoint saved later.csv model")
+    assert_allclose(load("model", "cpu").predict_proba(later), expected.predict_proba(later))
+    assert expected.encoder_.n_features > estimator.encoder_.n_features
+
+
 def test_draws_the_learning_curve(run):
     pytest.importorskip("matplotlib").use("agg")
     run("train -t 2 --label clicked --plot curve.svg train.csv model")

@@ -2,82 +2,102 @@
 
 import warnings
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ffm_gpu import metrics
+from ffm_gpu.arrays import Array
 from ffm_gpu.cli.flags import TABLE_FLAGS, pick
 from ffm_gpu.cli.reports import LossTable, print_stop
 from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.census import Block
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.flights import split_flights
-from ffm_gpu.formats.tables import drop_empty_rows, read_table
+from ffm_gpu.formats.tables import TableFiles
 from ffm_gpu.labels import Labels
 from ffm_gpu.objective import sigmoid
-from ffm_gpu.predictor import Predictor, Sample
+from ffm_gpu.predictor import OnStart, Predictor
+from ffm_gpu.samples import LabelledTables, Sample, Samples
 
 
 def train_on_table(
-    options: Namespace, params: dict[str, Any], start: Predictor | None, on_start: Any
+    options: Namespace, params: dict[str, Any], start: Predictor | None, on_start: OnStart
 ) -> Predictor:
-    params = params | pick(options, TABLE_FLAGS)
-    label, weight = options.label.strip(), params.pop("weight", None)
-    is_classifier = params.pop("loss", "logistic") == "logistic"
+    """Train afresh, or on from `start`, whose own settings then stand for the flags."""
+    flags = pick(options, TABLE_FLAGS)
+    weight = flags.pop("weight", None)
+    train, valid = LabelledTables.of(options.train, options.label, weight), None
+    if options.valid:
+        valid = LabelledTables.of(options.valid, options.label, weight, once=options.quiet)
+        valid = replace(valid, may_lack_weights=True)
+    is_classifier = bool(start.classes) if start else params.pop("loss", "logistic") == "logistic"
+    if not options.quiet:
+        params, on_start = _speak(params, on_start, valid, is_classifier)
+    if start:
+        kept = {name: value for name, value in start.params.items() if name != "verbose"}
+        n_epochs = params["n_epochs"]
+        start.partial_fit(
+            train, valid, kept | params | {"n_epochs": None}, on_start, n_epochs=n_epochs
+        )
+        return start
+
     for name in ("class_weight", "negative_sampling_rate"):
-        if name in params and not is_classifier:
+        if name in flags and not is_classifier:
             raise SettingError(f"{TABLE_FLAGS[name][0]} is for classes; drop it or --loss squared.")
-    if "roles" in params:
-        params["roles"] = dict(params["roles"])
-        Encoder(params["roles"])  # A bad role should not wait for a long read.
-
-    def read(path: str, needs_weights: bool) -> Sample:
-        table = drop_empty_rows(read_table(path, options.delimiter, options.encoding))
-        table.require([label])
-        weights = None
-        if weight and (needs_weights or weight in table.columns):
-            weights = Labels(table, weight).read_weights()
-        return Sample(table.without(label, weight), Labels(table, label), weights)
-
-    train = read(options.train.paths[0], needs_weights=True)
-    valid = read(options.valid.paths[0], needs_weights=False) if options.valid else None
-    if options.quiet:
-        return Predictor.fit(train, valid, params, is_classifier)
-    return _fit_aloud(train, valid, params, is_classifier)
+    if "roles" in flags:
+        flags["roles"] = dict(flags["roles"])
+    return Predictor.fit(train, valid, params | flags, is_classifier, on_start)
 
 
-def _fit_aloud(
-    train: Sample, valid: Sample | None, params: dict[str, Any], is_classifier: bool
-) -> Predictor:
+def _speak(
+    params: dict[str, Any], on_start: OnStart, valid: Samples | None, is_classifier: bool
+) -> tuple[dict[str, Any], OnStart]:
+    """The `params` and `on_start` that also print the columns and each epoch."""
+
     def introduce(predictor: Predictor) -> None:
-        print(predictor.summarize(valid.rows if valid else None))
+        on_start(predictor)
+        print(predictor.summarize(valid and (sample.rows for sample in valid)))
         print(f"\nPredicting {predictor.goal}.")
 
-    params = params | {"callbacks": [LossTable(is_classifier)]}
-    return Predictor.fit(train, valid, params, is_classifier, on_start=introduce)
+    return params | {"callbacks": [LossTable(is_classifier)]}, introduce
 
 
-def predict_table(predictor: Predictor, options: Namespace, write: Any) -> dict[str, float]:
-    """The raw scores, the predictions, and their measures if the table has labels."""
-    table = read_table(options.test.paths[0], options.delimiter, options.encoding)
+def predict_table(
+    predictor: Predictor, options: Namespace, write: Callable[[Array], None]
+) -> dict[str, float]:
+    """Write each block's output, and give the measures if all rows have labels."""
+    tally, is_measured = metrics.Tally(bool(predictor.classes)), False
+    for data in predictor.encoder.transform_blocks(_read_to_score(predictor, options)):
+        raw = predictor.raw(data)
+        predictions = sigmoid(raw) if predictor.classes else raw
+        write((raw if options.raw else predictions).astype("f4" if predictor.classes else "f8"))
+        if data.n_rows and (is_measured := data.labels is not None):
+            tally.add(data.labels, predictions)
+    return tally.measures() if is_measured else {}
+
+
+def _read_to_score(predictor: Predictor, options: Namespace) -> Iterator[Block]:
+    """Once some rows lack their labels, no later block has any."""
     label = options.label or predictor.label
-    if options.label:
-        table.require([label])
     is_input = isinstance(predictor.encoder, Encoder) and label in predictor.encoder.columns
-    rows = table if is_input else table.without(label)
-    raw = predictor.raw(predictor.encoder.transform(rows))
-    predictions = sigmoid(raw) if predictor.classes else raw
-    measures = {}
-    if label in table.columns and table.n_rows and not is_input:
-        try:
-            labels = Labels(table, label).read(predictor.classes)
-            measures = metrics.measure(labels, predictions, None, bool(predictor.classes))
-        except DataError as error:  # Rows to predict on often hold a placeholder for the label.
-            warnings.warn(f"The predictions are not measured. {error}", stacklevel=1)
-    dtype = np.float32 if predictor.classes else np.float64
-    write((raw if options.raw else predictions).astype(dtype))
-    return measures
+    has_labels = None
+    for table in TableFiles(options.test).scan():
+        if options.label:
+            table.require([label])
+        if has_labels is None:
+            has_labels = label in table.columns and not is_input
+        labels = None
+        if has_labels and table.n_rows:
+            try:
+                labels = Labels(table, label).read(predictor.classes)
+            except DataError as error:  # Rows to predict on often hold a placeholder for the label.
+                warnings.warn(f"The predictions are not measured. {error}", stacklevel=1)
+                has_labels = False
+        yield Block(table if is_input else table.without(label), labels)
 
 
 def run_demo(options: Namespace) -> None:
@@ -87,7 +107,8 @@ def run_demo(options: Namespace) -> None:
         for rows, late in split_flights()
     )
     params = {"device": options.device, "n_jobs": options.n_jobs, "random_state": 0}
-    predictor = _fit_aloud(train, valid, params, is_classifier=True)
+    params, introduce = _speak(params, lambda predictor: None, valid, is_classifier=True)
+    predictor = Predictor.fit(train, valid, params, is_classifier=True, on_start=introduce)
     print_stop(predictor.model)
 
     labels = test.labels.read(predictor.classes)

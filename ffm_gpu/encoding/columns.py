@@ -1,7 +1,6 @@
 """One column: from its cells to the entries of its fields."""
 
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +9,9 @@ import pyarrow.compute as pc
 from ffm_gpu.arrays import Array, first
 from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.assembly import Entries
-from ffm_gpu.encoding.fields import Draw, Field, Method
+from ffm_gpu.encoding.fields import Draw, Field
 from ffm_gpu.encoding.keys import ABSENT
-from ffm_gpu.encoding.learning import Learner
-from ffm_gpu.encoding.roles import (
-    NUMBER_REMEDY,
-    Role,
-    choose_role,
-    has_long_ids,
-    refuse_formatted_numbers,
-)
+from ffm_gpu.encoding.roles import NUMBER_REMEDY, Role, refuse_formatted_numbers
 from ffm_gpu.encoding.table import CellError
 from ffm_gpu.encoding.text import Kind
 from ffm_gpu.encoding.times import Times
@@ -46,60 +38,27 @@ class Column:
         """Whether a cell may give one field several entries."""
         return self.is_list or any(field.n_coarse_bins for field in self.fields.values())
 
-    @classmethod
-    def fit(
-        cls, given: pa.Array | pa.ChunkedArray, role: Role | None, learner: Learner
-    ) -> "Column":
-        cells = arrow.whole(given)
-        if role == "time" or (role is None and arrow.is_time(cells.type)):
-            return cls._fit_times(Times.of(cells), learner)
-        is_list = role == "list" or arrow.is_list(cells.type)
-        values, lengths = _read_lists(cells) if is_list else (Values.of(cells), None)
-        if role is None and is_list:
-            role = "list"
-        elif role is None and pa.types.is_dictionary(given.type):
-            role = "category"
-        elif role is None:
-            role = choose_role(cells, values)
-            if role == "time":
-                return cls._fit_times(Times.of(cells), learner)
-        elif is_list and role not in ("list", "category", "hash"):
-            raise CellError(f"it holds lists, which the role {role!r} does not take")
-        elif role in ("bins", "log", "value"):
-            _check_numbers(cells, values, role)
-
-        method = cast(Method, "category" if role == "list" else role)
-        column = cls(
-            role,
-            {},
-            is_list,
-            verbatim=method in ("category", "hash") and values.spelling_matters(),
-            has_words=bool(values.are(Kind.WORD).any()),
-            has_long_ids=method in ("category", "hash", "integer") and has_long_ids(values),
-        )
-        field = learner.fit(method, values.verbatim() if column.verbatim else values, lengths)
-        return replace(column, fields={"": field})
-
-    @classmethod
-    def _fit_times(cls, times: Times, learner: Learner) -> "Column":
-        fields = {
-            part: learner.fit("integer" if part == "day" else "category", times.part(part))
-            for part in times.varied_parts()
-        }
-        return cls("time", fields, zone=times.zone)
-
     def encode(self, given: pa.Array | pa.ChunkedArray, draw: Draw | None = None) -> list[Entries]:
         """The entries of each field. Training rows come with a `draw`."""
+        parts, lengths = self.read(given)
+        entries = [
+            field.encode(parts[part].verbatim() if self.verbatim else parts[part], draw)
+            for part, field in self.fields.items()
+        ]
+        if lengths is None:
+            return entries
+        # A list adds as much to a row's length as one value does.
+        return [entries[0]._replace(sizes=np.repeat(lengths**-0.5, lengths), lengths=lengths)]
+
+    def read(self, given: pa.Array | pa.ChunkedArray) -> tuple[dict[str, Values], Array | None]:
+        """Each field's values, checked; and for lists, how many of them each row has."""
         cells = arrow.whole(given)
         if self.role == "time":
             times = self._read_times(cells)
-            return [field.encode(times.part(part), draw) for part, field in self.fields.items()]
-        values, lengths = _read_lists(cells) if self.is_list else (Values.of(cells), None)
+            return {part: times.part(part) for part in self.fields}, None
+        values, lengths = read_lists(cells) if self.is_list else (Values.of(cells), None)
         self._check(cells, values)
-        entries = self.fields[""].encode(values.verbatim() if self.verbatim else values, draw)
-        if lengths is not None:  # A list adds as much to a row's length as one value does.
-            entries = entries._replace(sizes=np.repeat(lengths**-0.5, lengths), lengths=lengths)
-        return [entries]
+        return {"": values}, lengths
 
     def _read_times(self, cells: pa.Array) -> Times:
         times = Times.of(cells, self.zone)
@@ -131,17 +90,17 @@ class Column:
                 is_new = self.fields[""].known.find(values.keys) == ABSENT
                 refuse_formatted_numbers(cells, strangers & is_new)
         else:
-            _check_numbers(cells, values, self.role)
+            check_numbers(cells, values, self.role)
 
 
-def _check_numbers(cells: pa.Array, values: Values, role: Role) -> None:
+def check_numbers(cells: pa.Array, values: Values, role: Role) -> None:
     if (words := values.are(Kind.WORD)).any():
         raise CellError.at(cells, first(words), f"{NUMBER_REMEDY}, or leave the cell empty")
     if role == "value" and (infinite := np.isinf(values.numbers)).any():
         raise CellError.at(cells, first(infinite), "use a finite number, or the role 'bins'")
 
 
-def _read_lists(cells: pa.Array) -> tuple[Values, Array]:
+def read_lists(cells: pa.Array) -> tuple[Values, Array]:
     """All items, and how many each row has. An empty or missing list has one missing item."""
     if arrow.is_text(cells.type):
         cells = pc.split_pattern(cells, LIST_SEPARATOR)

@@ -1,31 +1,35 @@
 """The encoder: fitted on one table, it turns any like table into a Dataset."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.dataset import Dataset
-from ffm_gpu.encoding.assembly import GridAssembly, SparseAssembly
+from ffm_gpu.encoding.assembly import Entries, GridAssembly, SparseAssembly
+from ffm_gpu.encoding.census import Block, Survey, take_census
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.fields import Draw, Field
-from ffm_gpu.encoding.learning import Learner, Limits
+from ffm_gpu.encoding.learning import Limits
 from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.surveys import FirstSurvey
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.rows import Rows, running_total
 from ffm_gpu.settings import MAX_FEATURES, check_integer
+from ffm_gpu.streaming import Budget
 from ffm_gpu.threads import count_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _BLOCK_ROWS = 50_000  # A block's arrays stay in the cache, and bound the working memory.
-_FEWEST_ROWS_FOR_THREADS = 2**14
+_FEWEST_ROWS_FOR_THREADS = 2**13
 _MOST_THREADS = 8  # In `fit`, each holds a whole column's values.
 _FEWEST_ROWS_TO_JUDGE = 50
 
@@ -115,23 +119,7 @@ class Encoder:
         `labels` are numbers. They show which integer columns are measures, whose values do better
         in bins than as features of their own. `weights` that are all whole count as repeated rows.
         """
-        table = Table.of(table)
-        table.require(list(self.roles))
-        names = [name for name in table.columns if self.roles.get(name) != "ignore"]
-        if not (names and table.n_rows):
-            lacking = "rows" if names else "columns to learn from"
-            raise DataError(f"{table.source} has no {lacking}; training needs at least one.")
-        no_entries = Rows(np.empty((table.n_rows, 0), dtype=np.int32))
-        learner = Learner(self.limits, _make_dataset(no_entries, table, labels, weights))
-
-        def fit_column(name: str) -> Column:
-            with table.blame(name):
-                return Column.fit(table.cells(name), self.roles.get(name), learner)
-
-        self.columns = dict(zip(names, self._map(fit_column, names, table), strict=True))
-        self.names, self.named = list(table.columns), table.named
-        check_integer("n_features", self.n_features, most=MAX_FEATURES)
-        self._warn_of_words(table)
+        self.fit_blocks([Block.of(Table.of(table), labels, weights)], Budget.of())
         return self
 
     def fit_transform(
@@ -142,18 +130,54 @@ class Encoder:
         Unlike `transform`, this passes a few random cells off as unseen, so that the model learns
         what to make of an unseen value even in a column whose training values are all frequent.
         """
-        table = Table.of(table)
         seed = check_integer("random_state", random_state, least=0)
-        rows, _ = self.fit(table, labels, weights)._encode(table, seed)
-        return _make_dataset(rows, table, labels, weights)
+        blocks = [Block.of(Table.of(table), labels, weights)]
+        (data,) = self.transform_blocks(blocks, Draw(self.fit_blocks(blocks, Budget.of()), seed))
+        return data
 
     def transform(self, table: Any, labels: Any = None, weights: Any = None) -> Dataset:
         """The rows to validate on or to score. Columns that training did not use are ignored."""
-        table = self.match(table)
-        rows, rare_shares = self._encode(table)
-        if table.n_rows >= _FEWEST_ROWS_TO_JUDGE:
-            self._warn_of_strangers(table, rare_shares)
-        return _make_dataset(rows, table, labels, weights)
+        (data,) = self.transform_blocks([Block.of(self.match(table), labels, weights)])
+        return data
+
+    def fit_blocks(self, blocks: Iterable[Block], budget: Budget) -> int:
+        """`fit` on all rows of `blocks`, which may be read more than once. Returns their count."""
+        head = Table({}, 0, "X")
+
+        def plan(table: Table) -> dict[str, Survey]:
+            nonlocal head
+            head = replace(table, columns=dict.fromkeys(table.columns))
+            table.require(list(self.roles))
+            names = [name for name in table.columns if self.roles.get(name) != "ignore"]
+            return {name: FirstSurvey(name, self.roles.get(name)) for name in names}
+
+        self.columns, n_rows = take_census(blocks, plan, self.limits, budget, self.map)
+        self.names, self.named = list(head.columns), head.named
+        check_integer("n_features", self.n_features, most=MAX_FEATURES)
+        self._warn_of_words(head.source)
+        return n_rows
+
+    def transform_blocks(
+        self, blocks: Iterable[Block], draw: Draw | None = None
+    ) -> Iterator[Dataset]:
+        """`transform` each block. Training rows come with a `draw`, as in `fit_transform`."""
+        counts, n_rows, source, extras = np.zeros((len(self.fields), 2)), 0, "", set(self.names)
+        for table, labels, weights in blocks:
+            table = self.match(table)
+            if draw and (extra := [name for name in table.columns if name not in extras]):
+                extras.update(extra)
+                message = f"{table.source} column {extra[0]!r} was not in the first training rows"
+                warnings.warn(f"{message}, and so is left out; fit afresh to use it.", stacklevel=3)
+            rows, block_counts = self._encode(table, draw and draw._replace(n_earlier=n_rows))
+            counts, n_rows, source = counts + block_counts, n_rows + len(rows), table.source
+            yield Dataset(rows, labels, weights, source)
+        if draw and n_rows != draw.n_rows:
+            raise DataError(
+                f"The training data had {draw.n_rows:,} rows, and {n_rows:,} when it was read "
+                "again; leave it unchanged while training starts."
+            )
+        if not draw and n_rows >= _FEWEST_ROWS_TO_JUDGE:
+            self._warn_of_strangers(source, _divide(counts))
 
     def match(self, data: Any, owner: str = "Encoder") -> Table:
         """The table `data`, checked to hold the training columns under their names."""
@@ -166,33 +190,44 @@ class Encoder:
         return table
 
     def measure_rare_shares(self, table: Any) -> Array:
-        """For each field, the share of the table's values that were rare or unseen in training."""
-        return self._encode(self.match(table))[1]
+        """For each field, the share of the table's values that were rare or unseen in training.
 
-    def _warn_of_words(self, table: Table) -> None:
+        `table` may also be an iterator of tables.
+        """
+        tables = table if isinstance(table, Iterator) else [table]
+        return _divide(sum(self._encode(self.match(table))[1] for table in tables))
+
+    def map(self, task: Callable[[T], U], items: Iterable[T], n_rows: int) -> list[U]:
+        """Run `task` on each item, in threads if `n_rows` are enough to pay for them."""
+        if n_rows < _FEWEST_ROWS_FOR_THREADS:
+            return list(map(task, items))
+        with ThreadPoolExecutor(min(count_threads(self.n_jobs), _MOST_THREADS)) as pool:
+            return list(pool.map(task, items))
+
+    def _warn_of_words(self, source: str) -> None:
         for name, column in self.columns.items():
             if column.has_words and column.role in ("integer", "bins") and name not in self.roles:
                 warnings.warn(
-                    f"{table.source} column {name!r} has a few words among its numbers, which "
+                    f"{source} column {name!r} has a few words among its numbers, which "
                     "are read as categories; give it the role 'integer' if that is meant, "
                     "or 'category' if the numbers are codes.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
-    def _warn_of_strangers(self, table: Table, rare_shares: Array) -> None:
+    def _warn_of_strangers(self, source: str, rare_shares: Array) -> None:
         """A column of nothing but unseen values is more often a mistake than news."""
         shares = iter(rare_shares)
         for name, column in self.columns.items():
             are_strange = [next(shares) == 1 and f.rare_share < 0.5 for f in column.fields.values()]
             if all(are_strange):
                 warnings.warn(
-                    f"{table.source} column {name!r}: every value is rare or unseen in training; "
+                    f"{source} column {name!r}: every value is rare or unseen in training; "
                     "check that they are written as they were there.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
-    def _encode(self, table: Table, seed: int | None = None) -> tuple[Rows, Array]:
-        """The rows, and each field's share of rare values. Training rows come with a `seed`."""
+    def _encode(self, table: Table, draw: Draw | None = None) -> tuple[Rows, Array]:
+        """The rows, and each field's counts of rare values and of all."""
         cells = {name: table.cells(name) for name in self.columns}
         columns, starts = self.columns.values(), self.starts[:-1].astype(np.int32)
         assembly: GridAssembly | SparseAssembly
@@ -202,28 +237,26 @@ class Encoder:
             assembly = GridAssembly(table.n_rows, starts, any(c.role == "value" for c in columns))
 
         def encode_block(start: int) -> Array:
-            block, entries = slice(start, start + _BLOCK_ROWS), []
-            for number, (name, column) in enumerate(self.columns.items()):
-                stream = start * len(cells) + number
-                draw = None if seed is None else Draw(table.n_rows, seed, stream)
+            block = slice(start, start + _BLOCK_ROWS)
+
+            def encode_column(item: tuple[int, str]) -> list[Entries]:
+                number, name = item
+                own = draw and draw._replace(stream=(draw.n_earlier + start) * len(cells) + number)
                 with table.blame(name, start):
-                    entries += column.encode(cells[name][block], draw)
+                    return self.columns[name].encode(cells[name][block], own)
+
+            # Threads take a block each, or the columns of the only one.
+            n_shared = table.n_rows if table.n_rows <= _BLOCK_ROWS else 0
+            entries = [*chain(*self.map(encode_column, enumerate(cells), n_shared))]
             assembly.add(block, entries)
             return np.array([(field.n_rare, field.n_values) for field in entries])
 
-        counts = self._map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table)
-        n_rare, n_values = sum(counts, np.zeros((len(starts), 2))).T
-        return assembly.finish(), n_rare / n_values.clip(1)
-
-    def _map(self, task: Callable[[T], U], items: Iterable[T], table: Table) -> list[U]:
-        if table.n_rows < _FEWEST_ROWS_FOR_THREADS:
-            return list(map(task, items))
-        with ThreadPoolExecutor(min(count_threads(self.n_jobs), _MOST_THREADS)) as pool:
-            return list(pool.map(task, items))
+        counts = self.map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table.n_rows)
+        return assembly.finish(), sum(counts, np.zeros((len(starts), 2)))
 
 
-def _make_dataset(rows: Rows, table: Table, labels: Any, weights: Any = None) -> Dataset:
-    return replace(Dataset._labelled(rows, labels, weights), source=table.source)
+def _divide(counts: Array) -> Array:
+    return counts[:, 0] / counts[:, 1].clip(1)
 
 
 def _check_roles(roles: Mapping[Any, Role]) -> dict[str, Role]:

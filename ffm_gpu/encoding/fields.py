@@ -31,7 +31,8 @@ class Draw(NamedTuple):
 
     n_rows: int  # in all blocks
     seed: int
-    stream: int  # differs for each column and block
+    stream: int = 0  # differs for each column and block
+    n_earlier: int = 0  # rows in the tables before this one
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,10 @@ class Field:
     def _disguise(self, values: Values, slots: Array, draw: Draw) -> None:
         """Treat a few random training cells as unseen, so that the slots for unseen ones learn."""
         rare_share = min(_RARE_SHARE, _ENOUGH_RARE_ROWS / draw.n_rows) - self.rare_share
-        n_rare = max(0, math.floor(rare_share * len(slots) + 0.5))
+        # A table's share may be far below one cell, so each carries on from the earlier ones'.
+        n_rare = max(
+            0, math.floor(rare_share * len(slots) + (rare_share * draw.n_earlier + 0.5) % 1)
+        )
         n_binned = int(BINNED_SHARE * len(slots)) if self.method == "integer" else 0
         key = mix(np.uint64(draw.seed), np.array([draw.stream], dtype=np.uint64))
         rows = mix(key, np.arange(n_binned + n_rare, dtype=np.uint64)) % np.uint64(len(slots))

@@ -1,4 +1,4 @@
-"""Learn a field's vocabulary and bins from its training values."""
+"""Learn a field's vocabulary and bins from the counts of its training values."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.dataset import Dataset
-from ffm_gpu.encoding.bins import log_edges, quantile_edges
-from ffm_gpu.encoding.fields import BINNED_SHARE, Field, Method
-from ffm_gpu.encoding.keys import KeySet, float_keys
-from ffm_gpu.encoding.smoothness import count_rows_to_beat_a_bin, standardize
-from ffm_gpu.encoding.values import EXACT_FLOATS, Values
+from ffm_gpu.encoding.bins import find_bins, log_edges, quantile_edges
+from ffm_gpu.encoding.fields import BINNED_SHARE, RARE, Field, Method
+from ffm_gpu.encoding.keys import ABSENT, KeySet
+from ffm_gpu.encoding.records import Records
+from ffm_gpu.encoding.smoothness import count_rows_to_beat_a_bin
+from ffm_gpu.encoding.tally import Counts
+from ffm_gpu.encoding.values import EXACT_FLOATS
 from ffm_gpu.settings import MAX_FEATURES, check_integer
 
 _LARGE_TABLE = 100_000  # rows
@@ -39,82 +40,71 @@ class Limits:
 
 
 class Learner:
-    """Fits the fields of one table, of which `data` has the labels and weights, but no entries."""
+    """Fits the fields of a table of `n_rows` rows, whose labels deviate by `label_spread`."""
 
-    def __init__(self, limits: Limits, data: Dataset) -> None:
-        size = "large" if data.n_rows >= _LARGE_TABLE else "small"
+    def __init__(self, limits: Limits, n_rows: int, label_spread: float | None) -> None:
+        size = "large" if n_rows >= _LARGE_TABLE else "small"
         min_count, n_coarse_bins = limits.min_count, limits.n_coarse_bins
-        self._min_count = _AUTO_MIN_COUNTS[size] if min_count == "auto" else min_count
+        self.min_count = _AUTO_MIN_COUNTS[size] if min_count == "auto" else min_count
         self._n_coarse_bins = _AUTO_COARSE_BINS[size] if n_coarse_bins == "auto" else n_coarse_bins
         self._n_bins, self._hash_size = limits.n_bins, limits.hash_size
-        self._labels = None if data.labels is None else standardize(data.labels)
-        # Whole weights count rows that were merged, such as impressions.
-        self._repeats = None
-        if data.weights is not None and data.weights.any() and not (data.weights % 1).any():
-            self._repeats = data.weights
+        self._label_spread = label_spread
 
-    def fit(self, method: Method, values: Values, lengths: Array | None = None) -> Field:
-        """`lengths` say how many of the values each row has, where they come from lists."""
-        repeats = self._repeats
-        if repeats is not None and lengths is not None:
-            repeats = np.repeat(repeats, lengths)
-        total = len(values) if repeats is None else repeats.sum()
+    def fit(self, method: Method, tally: Counts) -> Field:
         if method == "hash":
             return Field(method, hash_size=self._hash_size)
-        if method == "category":
-            return self._fit_vocabulary(method, *_tally(values.keys, repeats), total)
-
-        is_number = ~np.isnan(values.numbers)
-        field = self._fit_vocabulary(method, *_tally(values.keys, repeats, ~is_number), total)
-        distinct, counts = _tally(values.numbers, repeats, is_number)
+        distinct, counts, keys, is_own = self._choose_features(method, tally)
+        words = tally.frequent.counts[np.isnan(tally.frequent.numbers) | (method == "category")]
+        rare_share = float((tally.total - words.sum() - counts.sum()) / (tally.total or 1))
+        field = Field(method, KeySet(keys), rare_share=rare_share)
         if len(distinct) == 0:
             return field
         if method == "value":
-            numbers = values.numbers[is_number]
-            largest = float(abs(numbers).max()) or 1.0  # Keeps the squares within float64.
-            centre, spread = (largest * float(f(numbers / largest)) for f in (np.mean, np.std))
-            return replace(field, centre=centre, spread=spread or largest)
-
+            _, centre, spread = tally.moments
+            return replace(field, centre=centre, spread=spread or abs(centre) or 1.0)
         if method == "log":
-            return replace(field, edges=log_edges(distinct, counts, self._min_count))
+            return replace(field, edges=log_edges(distinct, counts, self.min_count))
         if 1 < self._n_coarse_bins < min(len(distinct), self._count_bins(counts)):
             field = replace(
                 field, coarse_edges=quantile_edges(distinct, counts, self._n_coarse_bins)
             )
-        if method == "integer":
-            is_own = self._choose_own_features(values, distinct, counts)
-            keys = np.concatenate([field.known.keys, float_keys(distinct[is_own])])
-            field = replace(field, known=KeySet(np.unique(keys)))
-            counts = np.where(is_own, BINNED_SHARE * counts, counts)  # the rows that train the bins
+        counts = np.where(is_own, BINNED_SHARE * counts, counts)  # the rows that train the bins
         return replace(field, edges=quantile_edges(distinct, counts, self._count_bins(counts)))
 
-    def _fit_vocabulary(self, method: Method, keys: Array, counts: Array, total: float) -> Field:
-        is_frequent = counts >= self._min_count
-        rare_share = float(counts[~is_frequent].sum() / total)
-        return Field(method, KeySet(keys[is_frequent]), rare_share=rare_share)
+    def grow(self, field: Field, tally: Counts) -> tuple[Field, Array]:
+        """`field`, knowing the values that `fit` would; and the slot that each new one had."""
+        keys = self._choose_features(field.method, tally)[2]
+        keys = keys[field.known.find(keys) == ABSENT]
+        numbers = tally.frequent.numbers[tally.frequent.keys.searchsorted(keys)]
+        slots = find_bins(field.edges, numbers) if field.n_bins else np.full(len(keys), RARE)
+        known = KeySet(np.sort(np.concatenate([field.known.keys, keys])))
+        return replace(field, known=known), slots
+
+    def _choose_features(self, method: Method, tally: Counts) -> tuple[Array, Array, Array, Array]:
+        """The rising numbers, their counts, the keys that get a feature, and which numbers do."""
+        frequent = tally.frequent
+        places = np.flatnonzero(~np.isnan(frequent.numbers) & (method == "integer"))
+        places = places[np.argsort(frequent.numbers[places])]
+        integers, (others, other_counts) = frequent[places], tally.others.read()
+        is_kept = np.ones(len(frequent), dtype=bool)
+        is_kept[places] = self._choose_integers(integers, other_counts.sum())
+        at = others.searchsorted(integers.numbers)
+        return (
+            np.insert(others, at, integers.numbers),
+            np.insert(other_counts.astype(np.float64), at, integers.counts),
+            frequent.keys[is_kept],
+            np.insert(np.zeros(len(others), dtype=bool), at, is_kept[places]),
+        )
+
+    def _choose_integers(self, integers: Records, n_others: float) -> Array:
+        """Which of these frequent, rising integers do better alone than in a bin."""
+        counts, is_own = integers.counts, abs(integers.numbers) < EXACT_FLOATS
+        if self._label_spread is None or not is_own.any():
+            return is_own
+        means = integers.totals[is_own] / counts[is_own] / self._label_spread
+        needed = count_rows_to_beat_a_bin(means, counts[is_own])
+        # A value that would fill a bin loses nothing by standing alone.
+        return is_own & (counts >= min(needed, (counts.sum() + n_others) / self._n_bins))
 
     def _count_bins(self, counts: Array) -> int:
         return min(self._n_bins, max(2, int(counts.sum() // _ROWS_PER_BIN)))
-
-    def _choose_own_features(self, values: Values, distinct: Array, counts: Array) -> Array:
-        """Which of the `distinct` integers do better alone than in a bin."""
-        is_own = (counts >= self._min_count) & (abs(distinct) < EXACT_FLOATS)
-        if self._labels is None or not is_own.any():
-            return is_own
-        keys = float_keys(distinct[is_own])
-        order, totals = np.argsort(keys), np.empty(len(keys))
-        places = KeySet(keys[order]).find(values.keys)
-        labels = self._labels if self._repeats is None else self._labels * self._repeats
-        totals[order] = np.bincount(places + 1, labels, len(keys) + 1)[1:]
-        needed = count_rows_to_beat_a_bin(totals / counts[is_own], counts[is_own])
-        # A value that would fill a bin loses nothing by standing alone.
-        return is_own & (counts >= min(needed, counts.sum() / self._n_bins))
-
-
-def _tally(items: Array, repeats: Array | None, chosen: Array = ...) -> tuple[Array, Array]:
-    """The distinct `chosen` items in rising order, and how many rows hold each."""
-    if repeats is None:
-        return np.unique(items[chosen], return_counts=True)
-    distinct, places = np.unique(items[chosen], return_inverse=True)
-    counts = np.bincount(places, repeats[chosen])
-    return distinct[counts > 0], counts[counts > 0]

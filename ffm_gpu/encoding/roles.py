@@ -1,6 +1,7 @@
 """Choose a column's role from what it holds."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +9,11 @@ import pyarrow.compute as pc
 
 from ffm_gpu.arrays import Array, first
 from ffm_gpu.encoding import arrow
-from ffm_gpu.encoding.table import CellError
+from ffm_gpu.encoding.records import NO_RECORDS, Records, group
+from ffm_gpu.encoding.table import CellError, Table
 from ffm_gpu.encoding.text import Kind
 from ffm_gpu.encoding.times import ISO_TIME
-from ffm_gpu.encoding.values import EXACT_FLOATS, Values, count_distinct
+from ffm_gpu.encoding.values import EXACT_FLOATS, Values
 
 Role = Literal["category", "hash", "integer", "bins", "log", "value", "time", "list", "ignore"]
 
@@ -34,36 +36,103 @@ _FORMATTED_DATE = (
 _SAMPLE_SIZE = 256
 _MOST_STRAY_WORDS = 3  # such as "unknown" among numbers
 _MOST_VERSIONS = 200  # Among so few numbers, both 1.1 and 1.10 mark names rather than amounts.
+_MOST_SPELLINGS = 4 * _MOST_VERSIONS
 _FEW_VALUES = 12  # So few serve as well as categories, whatever they mean.
 
 
-def choose_role(cells: pa.Array, values: Values) -> Role:
-    """The role of a column of plain values. Text that hides numbers or dates is refused."""
-    words, is_number = values.are(Kind.WORD), ~np.isnan(values.numbers)
-    n_words, n_numbers = np.count_nonzero(words), np.count_nonzero(is_number)
-    if n_words and arrow.is_text(cells.type):
+class _Words(NamedTuple):
+    """A few of a block's words, each of which stands for `stride` of them."""
+
+    cells: pa.Array
+    rows: Array
+    stride: int
+    table: Table  # without its columns
+
+
+class Traits:
+    """What a column's role depends on, gathered from all its blocks."""
+
+    def __init__(self) -> None:
+        self.n_words = self._n_numbers = 0
+        self.has_long_ids = self.has_lists = False
+        self._has_times = self._has_dictionary = self._has_codes = self._has_fractions = False
+        # The first few distinct ones, which are all of them if there are only a few.
+        self._values = self._words = NO_RECORDS
+        self._samples: list[_Words] = []
+
+    def add_type(self, kind: pa.DataType) -> None:
+        if pa.types.is_dictionary(kind):
+            self._has_dictionary, kind = True, kind.value_type
+        self._has_times |= arrow.is_time(kind)
+        self.has_lists |= arrow.is_list(kind)
+
+    def add_values(self, values: Values) -> None:
+        """Note what every role needs to know."""
+        self.n_words += int(np.count_nonzero(values.are(Kind.WORD)))
+        self.has_long_ids = self.has_long_ids or has_long_ids(values)
+
+    def add_evidence(self, cells: pa.Array, values: Values, table: Table) -> None:
+        """Note what only `choose_role` needs, of plain cells that `add_values` has just seen."""
+        words, numbers = values.are(Kind.WORD), values.numbers[~np.isnan(values.numbers)]
+        self._n_numbers += len(numbers)
+        self._has_codes |= bool((values.are(Kind.PADDED) | values.are(Kind.LONG)).any())
+        self._has_fractions = self._has_fractions or bool((numbers != np.floor(numbers)).any())
+        if len(self._values) <= _MOST_SPELLINGS:
+            firsts = group(values.verbatim().keys, _MOST_SPELLINGS)[0]
+            self._values = Records.merge([self._values, Records.of(values.take(firsts))])
         rows = np.flatnonzero(words)
-        rows = rows[:: -(-len(rows) // _SAMPLE_SIZE)]
-        sample = cells.take(arrow.from_numpy(rows))
-        if _match(sample, ISO_TIME).mean() > 0.5 and n_words > n_numbers:
+        if len(rows) and len(self._words) <= _MOST_STRAY_WORDS:
+            firsts = rows[group(values.keys[rows], _MOST_STRAY_WORDS)[0]]
+            self._words = Records.merge([self._words, Records.of(values.take(firsts))])
+        if len(rows) and arrow.is_text(cells.type):
+            # The stride grows with the words seen, so the sample grows with their logarithm.
+            stride = -(-self.n_words // _SAMPLE_SIZE)
+            rows = rows[(len(rows) - self.n_words) % stride :: stride].copy()
+            if len(rows):
+                sample = cells.take(arrow.from_numpy(rows))
+                self._samples.append(_Words(sample, rows, stride, replace(table, columns={})))
+
+    @property
+    def role_by_type(self) -> Role | None:
+        if self._has_times or self.has_lists:
+            return "time" if self._has_times else "list"
+        return "category" if self._has_dictionary else None
+
+    def choose_role(self) -> Role:
+        if self.role_by_type:
+            return self.role_by_type
+        if self.n_words > self._n_numbers and self._measure_share(ISO_TIME) > 0.5:
             return "time"
+        if self.n_words >= self._n_numbers or len(self._words) > _MOST_STRAY_WORDS:
+            return "category"
+        if self._has_codes or self.has_long_ids:
+            return "category"
+        if self._values.spelling_matters() and len(self._values.by_value()) <= _MOST_VERSIONS:
+            return "category"
+        return "bins" if self._has_fractions else "integer"
+
+    def refuse_hidden_values(self, name: str) -> None:
+        """Raise if the words of the column `name` are numbers or dates that cannot be read."""
+        if self.role_by_type or len(self._values.by_value()) <= _FEW_VALUES:
+            return
         for pattern, remedy in (
             (_FORMATTED_NUMBER, NUMBER_REMEDY),
             (_FORMATTED_DATE, "write dates as 2024-01-31"),
         ):
-            matches = _match(sample, pattern)
-            if matches.mean() > 0.9 and count_distinct(values.keys) > _FEW_VALUES:
+            if self._measure_share(pattern) > 0.9:
+                sample = next(s for s in self._samples if _match(s.cells, pattern).any())
+                place = first(_match(sample.cells, pattern))
                 remedy = f"{remedy}, or give the column the role 'category'"
-                raise CellError.at(cells, int(rows[first(matches)]), remedy)
+                with sample.table.blame(name, int(sample.rows[place]) - place):
+                    raise CellError.at(sample.cells, place, remedy)
 
-    if n_words >= n_numbers or count_distinct(values.keys[words]) > _MOST_STRAY_WORDS:
-        return "category"
-    if (values.are(Kind.PADDED) | values.are(Kind.LONG)).any() or has_long_ids(values):
-        return "category"
-    if values.spelling_matters() and count_distinct(values.keys) <= _MOST_VERSIONS:
-        return "category"
-    numbers = values.numbers[is_number]
-    return "integer" if (numbers == np.floor(numbers)).all() else "bins"
+    def _measure_share(self, pattern: str) -> float:
+        """About what share of the words match."""
+        if not self._samples:
+            return 0.0
+        matches = _match(pa.concat_arrays([sample.cells for sample in self._samples]), pattern)
+        strides = np.concatenate([np.full(len(s.rows), s.stride) for s in self._samples])
+        return float(strides[matches].sum() / strides.sum())
 
 
 def has_long_ids(values: Values) -> bool:

@@ -13,11 +13,6 @@ _LEAST_CORRELATION = 0.2
 _STANDARD_ERRORS = 4.0
 
 
-def standardize(labels: Array) -> Array:
-    labels = labels / (abs(labels).max() or 1)  # Keeps the squares within float64.
-    return (labels - labels.mean()) / (labels.std() or 1)
-
-
 def count_rows_to_beat_a_bin(means: Array, counts: Array) -> float:
     """How many rows a value needs before they say more about it than its neighbours do.
 

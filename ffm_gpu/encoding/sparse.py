@@ -1,5 +1,6 @@
 """Sparse matrices, whose columns are features already."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from ffm_gpu.arrays import as_array, move
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding.census import Block
+from ffm_gpu.encoding.fields import Draw
 from ffm_gpu.errors import DataError, SettingError
 
 
@@ -21,6 +24,16 @@ class FieldMap:
             )
         self.fields = given.astype(np.int64)
 
+    def widen(self, fields: Any) -> "FieldMap":
+        """The map for a matrix that may have new columns after the old ones."""
+        wider = FieldMap(fields)
+        if not np.array_equal(wider.fields[: len(self.fields)], self.fields):
+            raise SettingError(
+                "fields differs from what the model was made with; "
+                "add new columns only at the end, or call fit to start afresh."
+            )
+        return wider
+
     def transform(self, matrix: Any, labels: Any = None, weights: Any = None) -> Dataset:
         if not hasattr(matrix, "tocsr"):
             raise DataError(
@@ -33,3 +46,9 @@ class FieldMap:
                 "give one field for each column."
             )
         return replace(Dataset.from_csr(matrix, self.fields, labels, weights), source="X")
+
+    def transform_blocks(
+        self, blocks: Iterable[Block], draw: Draw | None = None
+    ) -> Iterator[Dataset]:
+        """No value is unseen, so training rows are like any others."""
+        return (self.transform(*block) for block in blocks)

@@ -1,11 +1,13 @@
 """Any library's table as named Arrow columns."""
 
 import warnings
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ from ffm_gpu.encoding import arrow
 from ffm_gpu.errors import DataError
 
 _NESTED = (list, tuple, set, np.ndarray)
+
+Origin = Callable[[int], tuple[str, int]]
+"""For a table's row, the file that it comes from and the number that it has there."""
 
 
 class CellError(Exception):
@@ -39,6 +44,7 @@ class Table:
     source: str
     named: bool = True
     is_text: bool = False  # It comes from a text file with a header, and has no types.
+    origin: Origin | None = None  # for rows that are not all of `source`, in its order
 
     @classmethod
     def of(cls, data: Any, source: str = "X") -> "Table":
@@ -121,8 +127,46 @@ class Table:
         return replace(self, columns={n: c for n, c in self.columns.items() if n not in names})
 
     def select(self, mask: Array) -> "Table":
+        """The rows of `mask`, which keep their numbers in messages."""
+        if mask.all():
+            return self
         columns = {name: arrow.select(self.cells(name), mask) for name in self.columns}
-        return replace(self, columns=columns, n_rows=int(mask.sum()))
+        dropped, origin = np.flatnonzero(~mask), self._trace()
+        kept_before = dropped - np.arange(len(dropped))
+        return replace(
+            self,
+            columns=columns,
+            n_rows=int(mask.sum()),
+            origin=lambda row: origin(row + int(kept_before.searchsorted(row, side="right"))),
+        )
+
+    def after(self, n_rows: int) -> "Table":
+        """This table as the part of its source that follows `n_rows` rows."""
+        origin = self._trace()
+        return replace(self, origin=lambda row: origin(n_rows + row))
+
+    @staticmethod
+    def join(parts: Sequence["Table"]) -> "Table":
+        """The rows of tables whose columns are chunked Arrow arrays of the same names and types."""
+        if len(parts) == 1:
+            return parts[0]
+        columns = {
+            name: pa.chunked_array([c for p in parts for c in p.columns[name].chunks], cells.type)
+            for name, cells in parts[0].columns.items()
+        }
+        *starts, n_rows = accumulate((part.n_rows for part in parts), initial=0)
+        origins = [part._trace() for part in parts]
+
+        def origin(row: int) -> tuple[str, int]:
+            place = bisect_right(starts, row) - 1
+            return origins[place](row - starts[place])
+
+        return replace(parts[0], columns=columns, n_rows=n_rows, origin=origin)
+
+    def _trace(self) -> Origin:
+        """The origin of the rows, which holds on to none of them."""
+        source, first = self.source, 2 * self.is_text  # A spreadsheet's row 1 is the header.
+        return self.origin or (lambda row: (source, first + row))
 
     def require(self, names: Sequence[str]) -> None:
         if absent := [name for name in names if name not in self.columns]:
@@ -153,9 +197,9 @@ class Table:
         try:
             yield
         except CellError as error:
-            start += 2 * self.is_text  # As in a spreadsheet, whose row 1 is the header.
-            row = "" if error.row is None else f" row {start + error.row},"
-            raise DataError(f"{self.source}{row} column {name!r}: {error}.") from None
+            source, number = self._trace()(start + (error.row or 0))
+            row = "" if error.row is None else f" row {number},"
+            raise DataError(f"{source}{row} column {name!r}: {error}.") from None
 
 
 def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:

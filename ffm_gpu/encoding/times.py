@@ -66,12 +66,6 @@ class Times:
             numbers = self.seconds % _SECONDS_PER_DAY // 3600
         return Values.of_integers(numbers).blank(self.missing)
 
-    def varied_parts(self) -> list[str]:
-        """The parts that tell some rows apart, or else the first."""
-        parts = PARTS if self.has_date else PARTS[-1:]
-        columns = {name: self.part(name).numbers[~self.missing] for name in parts}
-        return [name for name, part in columns.items() if (part != part[:1]).any()] or [parts[0]]
-
 
 def _parse(cells: pa.Array, present: Array) -> pa.Array:
     """The `present` cells as timestamps or as times of day, whichever the first one is."""

@@ -81,28 +81,17 @@ class Values:
         self.kinds[rows], self.keys[rows], self.numbers[rows] = Kind.MISSING, MISSING_KEY, np.nan
         return self
 
+    def take(self, rows: Array) -> "Values":
+        return Values(*(None if array is None else array[rows] for array in vars(self).values()))
+
     def verbatim(self) -> "Values":
         """These values, but with "007" apart from "7", and "1.10" from "1.1"."""
         if self.spellings is None:
             return self
-        return replace(self, keys=np.where(self._have_other_spellings(), self.spellings, self.keys))
-
-    def spelling_matters(self) -> bool:
-        """Whether `verbatim` tells some of these cells apart that would otherwise be one."""
-        if self.spellings is None or not self._have_other_spellings().any():
-            return False
-        rows = np.flatnonzero(self.kinds >= Kind.INTEGER.value)
-        numerals = Values(
-            self.kinds[rows], self.keys[rows], self.numbers[rows], self.spellings[rows]
-        )
-        return count_distinct(numerals.verbatim().keys) > count_distinct(numerals.keys)
-
-    def _have_other_spellings(self) -> Array:
-        return self.are(Kind.PADDED) | self.are(Kind.DECIMAL)
-
-
-def count_distinct(keys: Array) -> int:
-    return int(np.count_nonzero(np.diff(np.sort(keys)))) + bool(len(keys))
+        is_spelt = self.are(Kind.PADDED) | self.are(Kind.DECIMAL)
+        if not is_spelt.any():
+            return self
+        return replace(self, keys=np.where(is_spelt, self.spellings, self.keys))
 
 
 def _fits_int64(cells: pa.Array) -> bool:

@@ -1,136 +1,163 @@
-"""Read CSV, TSV and Parquet files with Arrow."""
+"""Read CSV, TSV and Parquet files as tables, whole or in blocks of bounded memory."""
 
-import os
-import re
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
-from ffm_gpu.arrays import first
 from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.table import Table
-from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.errors import DataError
+from ffm_gpu.files import Files
 from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.delimited import DelimitedText
+from ffm_gpu.streaming.scratch import Scratch
 
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_MOST_COLUMNS = 10_000
-_BLOCK_BYTES = 2**23
-_DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
+
+_SMALLEST_BLOCK = 2**20  # Each column of a block has a fixed cost in time.
+_CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in Arrow.
+# Arrow reads 32 batches of text ahead, so they take an eighth of the budget.
+_TEXT_BATCHES, _SMALLEST_TEXT_BATCH, _LARGEST_TEXT_BATCH = 256, 2**17, 2**23
+_PARQUET_BATCH_CELL_BYTES = 64  # A guess on the safe side; the file tells only encoded sizes.
+_BUFFER_BYTES = 2**16
 
 
 def read_table(path: PathLike, delimiter: str | None = None, encoding: str = "utf-8") -> Table:
-    """Read Parquet, or text with a header, as the name's ending says; CSV by default.
+    """Read all of a file into memory. `TableFiles` says how."""
+    files = Files(path, delimiter=delimiter, encoding=encoding)
+    table, *others = _regroup(TableFiles(files).scan(), n_bytes=np.inf)
+    if others:
+        raise DataError(f"{others[0].source} and {table.source} differ in columns; name one file.")
+    return table
 
-    Text stays text. Inferred types could differ between two files, and would lose leading zeros
-    and the last digits of long ids; the encoder reads each cell by its value instead.
+
+class TableFiles:
+    """The rows of Parquet files, or of text with a header, as each name's ending says.
+
+    Iterating gives them in blocks, any number of times. Files that fit the budget are read only
+    once, and are one block if their columns agree.
     """
-    source = os.fspath(path)
-    suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
-    delimiter = delimiter or ("\t" if ".tsv" in suffixes[-2:] else ",")
-    try:
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._block_bytes = max(4 * files.budget.block_bytes, _SMALLEST_BLOCK)
+        self._held: list[Table] | None = None
+        self._may_fit = True
+        self._pipes: dict[str, Scratch] = {}
+
+    def __iter__(self) -> Iterator[Table]:
+        if self._held is None:
+            blocks, head, n_bytes = self.scan(), deque[Table](), 0
+            while self._may_fit and (block := next(blocks, None)):
+                head.append(block)
+                n_bytes += _measure(block)
+                self._may_fit = n_bytes <= self._files.budget.resident_bytes
+            if not self._may_fit:
+                block = None
+                while head:
+                    yield head.popleft()
+                yield from blocks
+                return
+            self._held = list(_regroup(head, n_bytes=np.inf))
+        yield from self._held
+
+    def scan(self) -> Iterator[Table]:
+        """One pass that keeps nothing. It gives at least one block, which may have no rows."""
+        batches = (batch for source in self._files.paths for batch in self._read(source))
+        yield from _regroup(batches, self._block_bytes)
+        pa.default_memory_pool().release_unused()
+
+    def _read(self, source: str) -> Iterator[Table]:
+        suffixes = [suffix.lower() for suffix in Path(source).suffixes] or [""]
+        path, n_rows = self._locate(source), 0
+        batches: Iterable[Table]
         if suffixes[-1] in _PARQUET_SUFFIXES:
-            return _read_parquet(source)
-        return _read_text(source, _COMPRESSIONS.get(suffixes[-1]), delimiter, encoding)
-    except (pa.ArrowInvalid, UnicodeError, OSError) as error:
-        if isinstance(error, OSError) and error.filename:
-            raise
-        raise DataError(f"{source}: {_explain(error, delimiter, encoding)}.") from None
+            batches = _read_parquet(source, path, self._block_bytes)
+        else:
+            batches = self._open_text(source, path, suffixes)
+        try:
+            for batch in batches:
+                yield batch.after(n_rows)
+                n_rows += batch.n_rows
+        except (pa.ArrowInvalid, OSError) as error:
+            if isinstance(error, OSError) and error.filename:
+                raise
+            complaint = str(error).splitlines()[0].removeprefix("CSV parse error: ").rstrip(".")
+            raise DataError(
+                f"{source}: {complaint:.160}; pass a whole file whose name ends as its format does."
+            ) from None
+
+    def _open_text(self, source: str, path: str, suffixes: list[str]) -> DelimitedText:
+        files, compression = self._files, _COMPRESSIONS.get(suffixes[-1])
+        batch_bytes = files.budget.n_bytes // _TEXT_BATCHES
+        return DelimitedText(
+            source,
+            lambda: pa.input_stream(self._locate(source), compression),
+            files.delimiter or ("\t" if ".tsv" in suffixes[-2:] else ","),
+            files.encoding,
+            batch_bytes=min(max(batch_bytes, _SMALLEST_TEXT_BATCH), _LARGEST_TEXT_BATCH),
+            is_small=not compression and Path(path).stat().st_size <= files.budget.n_bytes // 16,
+        )
+
+    def _locate(self, source: str) -> str:
+        """A name that opens the file any number of times. Raises the usual OSError."""
+        if source not in self._pipes:
+            with Path(source).open("rb") as file:
+                if file.seekable():
+                    return source
+                copy = Scratch(self._files.budget.cache_dir)
+                while piece := file.read(_BUFFER_BYTES):
+                    copy.write(np.frombuffer(piece, np.uint8))
+            self._pipes[source] = copy
+        self._pipes[source].file.seek(0)  # On macOS, all who open it share one position.
+        return f"/dev/fd/{self._pipes[source].file.fileno()}"
 
 
-def _read_parquet(source: str) -> Table:
+def _read_parquet(source: str, path: str, block_bytes: int) -> Iterator[Table]:
     from pyarrow import parquet
 
-    with pa.input_stream(_open(source), compression=None) as file:
-        table = parquet.ParquetFile(file).read()
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    unnamed = [name for name in index if str(name).startswith("__index_level_")]
-    return Table.of(table, source).without(*unnamed)
+    # By default Arrow would hold a whole row group, which may be the whole file.
+    with pa.OSFile(path) as stream:
+        file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        schema = file.schema_arrow
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        unnamed = [name for name in index if str(name).startswith("__index_level_")]
+        size = block_bytes // (_PARQUET_BATCH_CELL_BYTES * max(1, len(schema))) + 1
+        batches = file.iter_batches(size, use_threads=False)
+        if file.metadata.num_rows == 0:
+            batches = [pa.Table.from_batches([], schema)]
+        for batch in batches:
+            yield Table.of(batch, source).without(*unnamed)
 
 
-def _read_text(source: str, compression: str | None, delimiter: str, encoding: str) -> Table:
-    if len(delimiter.encode()) != 1 or delimiter in '"\r\n':
-        raise SettingError(f"--delimiter is {delimiter!r}; use one ASCII character, or tab.")
-    # The header is read as a row, so that one pass serves, and a pipe does too.
-    reading = csv.ReadOptions(
-        autogenerate_column_names=True, encoding=encoding, block_size=_BLOCK_BYTES
-    )
-    types = dict.fromkeys((f"f{place}" for place in range(_MOST_COLUMNS)), pa.string())
-
-    content = _open(source)
-
-    def parse(skips_blank_lines: bool) -> pa.Table:
-        parsing = csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=skips_blank_lines,
-            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
-        )
-        with pa.input_stream(content, compression) as stream:
-            return csv.read_csv(stream, reading, parsing, csv.ConvertOptions(column_types=types))
-
-    table = parse(skips_blank_lines=True)
-    _refuse_swallowed_rows(table, source, delimiter)
-    names = [str(column[0].as_py()).strip() for column in table.columns]
-    if len(names) == 1:
-        if flag := _suggest_delimiter(names[0], delimiter):
-            raise DataError(f"{source} has the one column {names[0]!r:.60}; pass {flag}.")
-        table = parse(skips_blank_lines=False)  # A blank line is a row whose value is missing.
-    # A column with no name is a data frame's index, or follows a trailing delimiter.
-    named = [place for place, name in enumerate(names) if name]
-    table = table.slice(1).select(named).rename_columns([names[place] for place in named])
-    return replace(Table.of(table, source), is_text=True)
+def _regroup(tables: Iterable[Table], n_bytes: float) -> Iterator[Table]:
+    """Join neighbours whose columns have the same names and types, up to about `n_bytes`."""
+    group: list[Table] = []
+    size = 0
+    for table in tables:
+        if group and _describe(table) != _describe(group[0]):
+            yield Table.join(group)
+            group, size = [], 0
+        group.append(table)
+        size += _measure(table)
+        if size >= n_bytes:
+            yield Table.join(group)
+            group, size = [], 0
+    if group:
+        yield Table.join(group)
 
 
-def _refuse_swallowed_rows(table: pa.Table, source: str, delimiter: str) -> None:
-    """A stray quote runs on to the next one or to the end, and makes one cell of many rows."""
-    for place, column in enumerate(table.columns):
-        buffers = (chunk.buffers()[2] for chunk in column.chunks)
-        if not any((np.frombuffer(text, np.uint8) == ord("\n")).any() for text in buffers if text):
-            continue
-        n_breaks, n_marks = (
-            arrow.numbers_of(arrow.whole(pc.count_substring(column, mark)), np.int32)
-            for mark in ("\n", delimiter)
-        )
-        holds_rows = (
-            (n_breaks > 0) & (n_marks == n_breaks * (table.num_columns - 1)) & (n_marks != 1)
-        )
-        if place == table.num_columns - 1 and column[-1].as_py().endswith("\n"):
-            holds_rows[-1] |= n_breaks[-1] > 1 and n_marks[-1] > 0
-        if holds_rows.any():
-            row = first(holds_rows)
-            raise DataError(
-                f"{source} row {row + 1}: the quote before {column[row].as_py()!r:.40} takes in "
-                "the rows after it; close it, or save the table as Parquet if it is one cell."
-            )
+def _describe(table: Table) -> object:
+    return table.is_text, {name: cells.type for name, cells in table.columns.items()}
 
 
-def _open(source: str) -> str | pa.Buffer:
-    """What Arrow can read: a file's name or a pipe's bytes. Raises the usual OSError."""
-    with Path(source).open("rb") as file:
-        return source if file.seekable() else pa.py_buffer(file.read())
-
-
-def _suggest_delimiter(line: str, delimiter: str) -> str | None:
-    mark = max(_DELIMITERS, key=line.count)
-    return f"--delimiter {_DELIMITERS[mark]}" if mark in line and mark != delimiter else None
-
-
-def _explain(error: Exception, delimiter: str, encoding: str) -> str:
-    complaint = str(error).splitlines()[0].removeprefix("CSV parse error: ").rstrip(".")
-    if isinstance(error, UnicodeError) or "UTF8" in complaint or "\0" in complaint:
-        return f"it is not {encoding} text; pass its --encoding, such as cp1252 or utf-16"
-    if complaint.startswith("Empty CSV file"):
-        return "it has no rows; give it a header, and rows below that"
-    if match := re.search(r"Expected (\d+) columns, got (\d+): (.*)", complaint):
-        flag = _suggest_delimiter(match[3], delimiter)
-        remedy = f"pass {flag}" if flag else "start with the header, and quote cells that need it"
-        return f"the first line has {match[1]} cells, but {match[3]!r:.80} has {match[2]}; {remedy}"
-    return f"{complaint:.160}; pass a whole file whose name ends as its format does"
+def _measure(table: Table) -> int:
+    sizes = (cells.get_total_buffer_size() for cells in table.columns.values())
+    return int(sum(sizes)) + _CELL_BYTES * table.n_rows * len(table.columns)
 
 
 def drop_empty_rows(table: Table) -> Table:
