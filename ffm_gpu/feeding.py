@@ -58,8 +58,9 @@ class Supply:
         def divide_block(block: Dataset, number: int, n_before: int) -> tuple[Split, Split]:
             split = self.prepare(block, state, backend, trains)
             n_held = math.ceil(share * (n_before + len(block))) - math.ceil(share * n_before)
-            if n_held == 0:
+            if n_held == 0 and (block is self.data or not trains):
                 return split, replace(split, members=backend.xp.arange(0))
+            # A stream keeps this order, which takes apart the neighbours in a sorted file.
             order = backend.shuffle(len(block), derive_key(state.seed, Purpose.HOLD_OUT, number))
             return replace(split, members=order[n_held:]), replace(split, members=order[:n_held])
 

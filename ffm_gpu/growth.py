@@ -1,6 +1,7 @@
 """Make room in a model for new fields and features, without changing any old row's score."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,21 @@ class Growth:
     present: Array  # the features of the new rows
     children: Array  # new features that start as copies,
     parents: Array  # of these old ones, or as zeros where that is HOLE
+
+
+class Renumbering(NamedTuple):
+    """How an encoder has grown. Each child stands for values that its parent stood for."""
+
+    new_ids: Array  # of each of its old features, rising
+    children: Array
+    parents: Array
+
+
+def grow(state: State, backend: Backend, data: Source, how: bool | Renumbering) -> State:
+    """What `FFM.fit` does with its argument `grow`."""
+    if isinstance(how, Renumbering):
+        return admit(renumber(state, how.new_ids), backend, data, (how.children, how.parents))
+    return admit(state, backend, data) if how else state
 
 
 def admit(

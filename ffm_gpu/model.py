@@ -227,7 +227,7 @@ class FFM:
         callback: Callable[[Epoch], object] | None = None,
         checkpoint: PathLike | Checkpoint | None = None,
         checkpoint_every: float | None = None,
-        grow: bool = False,
+        grow: bool | growth.Renumbering = False,
     ) -> float:
         """Train on from the current weights, and return the last epoch's mean loss.
 
@@ -273,7 +273,7 @@ class FFM:
         n_rows = n_epochs and n_epochs * train.n_rows
         watching = showing_progress(silent, n_rows) if verbose else nullcontext(silent)
         with watching as watcher, self._backend.activate():
-            state = growth.admit(self._state, self._backend, train) if grow else self._state
+            state = growth.grow(self._state, self._backend, train, grow)
             fitting.fit(state, self._backend, train, valid, schedule, watcher, checkpoint)
             self._backend.synchronize()
         return self.history[-1].train_loss

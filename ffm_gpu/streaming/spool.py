@@ -31,7 +31,7 @@ class Spool:
 
     def __init__(self, budget: Budget, blocks: Iterable[Dataset] = ()) -> None:
         self.budget = budget
-        self.n_rows = self.n_entries = self.n_bytes = 0
+        self.n_rows = self.n_entries = self.n_numbers = 0
         self._columns: _Columns | None = None
         self._marks: list[_Mark] = []
         self._bytes_at_mark = 0
@@ -63,7 +63,7 @@ class Spool:
                 self._bytes_at_mark = self._columns.n_bytes
             self._columns.append(part)
             self.n_rows += len(part)
-        self.n_entries, self.n_bytes = self._columns.n_entries, self._columns.n_bytes
+        self.n_entries, self.n_numbers = self._columns.n_entries, self._columns.n_numbers
 
     def blocks(self, with_entries: bool = True) -> Iterator[Dataset]:
         """All rows in order. Without their entries, only labels and weights are read."""
@@ -104,7 +104,7 @@ class _Columns:
     """A file for each array of one form."""
 
     def __init__(self, form: Form, folder: str) -> None:
-        self.form, self.n_entries = form, 0
+        self.form, self.n_entries, self.n_numbers = form, 0, 0
         self._files = {name: Scratch(folder) for name in form.types}
 
     @property
@@ -115,6 +115,7 @@ class _Columns:
         arrays = self.form.take_apart(block, self.n_entries)
         for name, array in arrays.items():
             self._files[name].write(array.astype(self.form.types[name], copy=False))
+            self.n_numbers += len(array)
         self.n_entries += len(arrays["features"])
 
     def read(

@@ -1,12 +1,13 @@
 """A feed that reads each epoch from a spool, a window at a time.
 
-The spool is cut into strata of consecutive rows, and each stratum into one run for every window.
-A window takes a random run from each stratum, and is then shuffled. So every window is a sample of
-the whole file, however that is sorted, and the disk is still read in long runs.
+Each block is shuffled once, as it is written. The spool is cut into strata of about half a block,
+and each stratum into one run for every window. A window takes a random run from each stratum, and
+is then shuffled. So it is a sample of the whole file, however that is sorted, read in long runs.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,24 @@ from ffm_gpu.backends.contract import Backend, Targets
 from ffm_gpu.backends.counter import mix
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.feeds import Split, Window
-from ffm_gpu.rows import running_total
 from ffm_gpu.streaming.budget import Budget
 from ffm_gpu.streaming.spool import Spool
 from ffm_gpu.streaming.transfer import open_loader
 from ffm_gpu.threads import map_ahead
 
-_N_STRATA = 256  # In a file sorted by label, a window's share of positives is off by 1/256 at most.
+_FEWEST_STRATA = 256  # In a file sorted by label, a window's share of positives is off by 1/256.
+_SHORTEST_RUN = 2**15  # bytes; where strata would cut runs shorter, they grow beyond a block
+_BYTES_PER_NUMBER = 4  # Taken so for the oracle's float64 too, which then has the same windows.
+
+
+class _Runs(NamedTuple):
+    """One window: its place in the epoch, its rows in the spool, and the key that shuffles them."""
+
+    first_row: int
+    end: int
+    starts: Array
+    stops: Array
+    key: int | None
 
 
 class Stream:
@@ -40,7 +52,7 @@ class Stream:
             return
         block = Dataset(split.rows, split.targets.labels, split.targets.weights).moved(np)
         if split.members is not None:
-            block = block.take(np.sort(move(split.members, np)))
+            block = block.take(move(split.members, np))
         self._spool.append(block)
         self._present[block.rows.features] = True
         self._total_weight += split.total_weight()
@@ -60,30 +72,33 @@ class Stream:
     ) -> Generator[Window, None, None]:
         """A thread fetches each window while the one before it is in use."""
         load = open_loader(self._spool, backend)
-        starts, stops = self._choose_runs(key)
-        bounds = running_total((stops - starts).sum(axis=1))
-        places = np.flatnonzero(bounds[1:] > np.maximum(bounds[:-1], n_done)).tolist()
-        blocks = map_ahead(lambda place: load(starts[place], stops[place]), places, 1, n_ahead=1)
-        with closing(blocks):
-            for place, block in zip(places, blocks, strict=True):
+        wanted = (runs for runs in self._choose_runs(key) if runs.end > max(runs.first_row, n_done))
+        loaded = map_ahead(lambda runs: (runs, load(runs.starts, runs.stops)), wanted, 1, n_ahead=1)
+        with closing(loaded):
+            for runs, block in loaded:
                 split = Split(block.rows, Targets(block.labels, block.weights))
-                own_key = None if key is None else int(_draw(key, [_N_STRATA + place])[0])
                 try:
-                    for window in split.windows(backend, own_key):
-                        yield window._replace(first_row=int(bounds[place]))
+                    for window in split.windows(backend, runs.key):
+                        yield window._replace(first_row=runs.first_row)
                 finally:
                     backend.synchronize()  # The loader may now use this window's memory again.
 
-    def _choose_runs(self, key: int | None) -> tuple[Array, Array]:
-        """The first rows of each window's runs, and the rows after their last."""
-        n_windows = min(len(self), -(-self._spool.n_bytes // self._spool.budget.window_bytes))
-        runs = np.arange(n_windows * _N_STRATA).reshape(n_windows, _N_STRATA)
+    def _choose_runs(self, key: int | None) -> Iterator[_Runs]:
+        budget, n_bytes = self._spool.budget, _BYTES_PER_NUMBER * self._spool.n_numbers
+        n_windows = min(len(self), -(-n_bytes // budget.window_bytes))
+        n_strata, shifts = 1, np.zeros(1, dtype=np.int64)
+        turns, keys = np.arange(n_windows), [None] * n_windows
         if key is not None:
-            draws = _draw(key + 1, runs).argsort(axis=0)
-            runs = draws + n_windows * np.arange(_N_STRATA)
-        bounds = np.linspace(0, len(self), runs.size + 1).round().astype(np.int64)
-        return bounds[runs], bounds[runs + 1]
+            n_strata = min(2 * n_bytes // budget.block_bytes, budget.window_bytes // _SHORTEST_RUN)
+            n_strata = max(n_strata, _FEWEST_STRATA)
+            draws = mix(np.uint64(key), np.arange(n_strata + n_windows, dtype=np.uint64))
+            shifts = (draws[:n_strata] % np.uint64(n_windows)).astype(np.int64)
+            turns, keys = draws[n_strata:].argsort(), draws[n_strata:].tolist()
 
-
-def _draw(key: int, indices: Array) -> Array:
-    return mix(np.uint64(key % 2**64), np.asarray(indices, dtype=np.uint64))
+        first_row, rows_per_run = 0, len(self) / (n_strata * n_windows)
+        for turn, own_key in zip(turns, keys, strict=True):
+            runs = n_windows * np.arange(n_strata) + (shifts + turn) % n_windows
+            starts, stops = ((rows_per_run * r).round().astype(np.int64) for r in (runs, runs + 1))
+            end = first_row + int((stops - starts).sum())
+            yield _Runs(first_row, end, starts[starts < stops], stops[starts < stops], own_key)
+            first_row = end
