@@ -142,7 +142,10 @@ class Backend(Protocol):
         """A boolean for each feature: whether one of the rows in `order` holds it."""
 
     def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
-        """The raw score of each row in `order`, or of all rows, of which there is at least one."""
+        """The raw score of each row in `order`, or of all rows, of which there is at least one.
+
+        Where `weights` are a shard (see `shards.py`), it is the sum of that shard's terms.
+        """
 
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
@@ -151,6 +154,14 @@ class Backend(Protocol):
 
         Returns a float64 scalar on the device: the sum of the rows' weighted losses, each taken
         before its own step. SGD needs `rows.with_repeats()`, and AdaGrad `weights.squares`.
+        """
+
+    def train_shard(
+        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+    ) -> Array:
+        """Like `train`, but one step on all of `order`, given the whole model's `scores` for it.
+
+        `rule.linear` is false unless the shard holds the linear weights.
         """
 
 

@@ -5,6 +5,7 @@
 for a row whose entry `a` has the field `f_a`, the feature `j_a` and the value `x_a`.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends import counter
 from ffm_gpu.backends.contract import HostBackend, Loss, Rule, Targets, Weights
+from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.rows import HOLE, Rows
 
 
@@ -43,9 +45,24 @@ def pool_partners(factors: Array, row: Row) -> Array:
 
 def score_row(weights: Weights, row: Row) -> float:
     layout, table = weights.layout, weights.table
+    if isinstance(layout, ShardLayout):
+        return score_row(*widen(weights, layout, row))
     factors = layout.factors(table)
     pairs = (factors[row.features] * pool_partners(factors, row)).sum(axis=(1, 2)) / 2
     return float(layout.bias(table)[0] + row.values @ (layout.linear(table)[row.features] + pairs))
+
+
+def widen(shard: Weights, layout: ShardLayout, row: Row) -> tuple[Weights, Row]:
+    """A whole model with a feature for each entry of `row`, and zeros for other shards' weights."""
+    whole = replace(layout.whole, n_features=len(row.features))
+    table = np.zeros(whole.shape)
+    layout.paste(shard.table[[*row.features, -1]], table, find_homes(layout, row))
+    return Weights(whole, table), row._replace(features=np.arange(whole.n_features))
+
+
+def find_homes(layout: ShardLayout, row: Row) -> Array:
+    """For the entries of `row`, and then for the bias."""
+    return np.append(row.fields // layout.group_size, 0)
 
 
 def loss_and_slope(loss: Loss, score: float, label: float) -> tuple[float, float]:
@@ -58,6 +75,12 @@ def loss_and_slope(loss: Loss, score: float, label: float) -> tuple[float, float
 def add_gradient(gradient: Array, weights: Weights, row: Row, slope: float, rule: Rule) -> None:
     """Add one row's share, L2 included, to a table laid out like the weights."""
     layout, table = weights.layout, weights.table
+    if isinstance(layout, ShardLayout):
+        wide, wide_row = widen(weights, layout, row)
+        share = np.zeros_like(wide.table)
+        add_gradient(share, wide, wide_row, slope, rule)
+        np.add.at(gradient, [*row.features, -1], layout.cut(share, find_homes(layout, row)))
+        return
     factors = layout.factors(table)
     in_field = np.eye(layout.n_fields)[row.fields]
     n_uses = in_field.sum(axis=0) - in_field
@@ -118,19 +141,26 @@ class ReferenceBackend(HostBackend):
         indices = range(len(rows)) if order is None else order
         return np.array([score_row(weights, get_row(rows, index)) for index in indices])
 
-    @np.errstate(over="ignore", invalid="ignore")  # The epoch loop reports divergence.
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
     ) -> Array:
         total = np.float64(0)
-        for indices in np.split(order, range(rule.batch_size, len(order), rule.batch_size)):
-            batch = [get_row(rows, index) for index in indices]
-            gradient = np.zeros_like(weights.table)
-            for index, row in zip(indices, batch, strict=True):
-                score = score_row(weights, row)
-                loss, slope = loss_and_slope(rule.loss, score, targets.labels[index])
-                weight = 1.0 if targets.weights is None else targets.weights[index]
-                total += weight * loss
-                add_gradient(gradient, weights, row, weight * slope, rule)
-            apply_gradient(weights, gradient, batch, rule)
+        with np.errstate(over="ignore", invalid="ignore"):  # The epoch loop reports divergence.
+            for batch in np.split(order, range(rule.batch_size, len(order), rule.batch_size)):
+                scores = self.score(weights, rows, batch)
+                total += self.train_shard(weights, rows, targets, batch, rule, scores)
+        return total
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def train_shard(
+        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+    ) -> Array:
+        total, gradient = np.float64(0), np.zeros_like(shard.table)
+        batch = [get_row(rows, index) for index in order]
+        for index, row, score in zip(order, batch, scores, strict=True):
+            loss, slope = loss_and_slope(rule.loss, score, targets.labels[index])
+            weight = 1.0 if targets.weights is None else targets.weights[index]
+            total += weight * loss
+            add_gradient(gradient, shard, row, weight * slope, rule)
+        apply_gradient(shard, gradient, batch, rule)
         return total

@@ -8,6 +8,7 @@ From the bottom up:
     scoring, gradient     a row's score, and its gradient
     slots, update         a feature's summed gradient, and the optimisers that apply it
     ledger, learning      one thread's share of a batch
+    shard/                the same for one worker's part of a model
     exchange, training    the sums between shares, and the loop over batches
     preparing             start values, row order and row scaling
     backend               the contract

@@ -1,6 +1,7 @@
 """The contract on the CPU: decide how many threads a call is worth, and run its kernel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,9 +22,12 @@ from ffm_gpu.backends.cpu.preparing import (
 )
 from ffm_gpu.backends.cpu.scoring import score_rows
 from ffm_gpu.backends.cpu.team import start_team
-from ffm_gpu.backends.cpu.training import Workspace, measure_share, train_batches
+from ffm_gpu.backends.cpu.training import Workspace, measure_share, train_batches, train_scored_batch
 from ffm_gpu.backends.cpu.update import view_step
 from ffm_gpu.backends.cpu.views import Data, view_data, view_model
+from ffm_gpu.backends.cpu.shard.pools import view_shard
+from ffm_gpu.backends.cpu.shard.scoring import score_shard
+from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.rows import Rows
 from ffm_gpu.threads import run_spans, run_threads
 
@@ -83,10 +87,13 @@ class CpuBackend(HostBackend):
         layout, model, data = weights.layout, view_model(weights), view_data(rows)
         scores = np.empty(len(rows if order is None else order), dtype=np.float32)
         idle = self._idle_scorers.setdefault(layout, [])
+        run: Callable[..., None] = score_rows
+        if isinstance(layout, ShardLayout):
+            run = partial(score_shard, view_shard(layout))
 
         def score_span(start: int, stop: int) -> None:
             pools, ahead = _take(idle) or (allocate_pools(layout), allocate_lookahead())
-            score_rows(model, data, order, pools, ahead, scores, start, stop)
+            run(model, data, order, pools, ahead, scores, start, stop)
             idle.append((pools, ahead))
 
         self._spread(score_span, len(scores), _estimate_row(rows, layout.width))
@@ -94,6 +101,23 @@ class CpuBackend(HostBackend):
 
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
+    ) -> Array:
+        return self._train(train_batches, weights, rows, targets, order, rule)
+
+    def train_shard(
+        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+    ) -> Array:
+        run = partial(train_scored_batch, view_shard(shard.layout), scores)
+        return self._train(run, shard, rows, targets, order, replace(rule, batch_size=len(order)))
+
+    def _train(
+        self,
+        run: Callable[..., None],
+        weights: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
     ) -> Array:
         layout, data = weights.layout, view_data(rows)
         lesson = Lesson(order, len(order), targets.labels, targets.weights)
@@ -108,7 +132,7 @@ class CpuBackend(HostBackend):
         scratch = workspace.shares, workspace.exchange._replace(n_shares=n_shares)
         job = view_model(weights), data, lesson, step
         losses = np.zeros(n_shares)
-        run_threads(partial(train_batches, *job, *scratch, start_team(n_shares), losses), n_shares)
+        run_threads(partial(run, *job, *scratch, start_team(n_shares), losses), n_shares)
         self._idle_workspaces.append(workspace)
         return losses.sum()
 

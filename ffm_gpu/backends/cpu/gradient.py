@@ -9,7 +9,7 @@ from ffm_gpu.backends.contract import LINE, QUAD, Layout
 from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_tails
 from ffm_gpu.backends.cpu.native import Floats, Records, Single, allocate, compiled
 from ffm_gpu.backends.cpu.pairs import scatter_pairs
-from ffm_gpu.backends.cpu.pools import Extent, Pools, get_crowd
+from ffm_gpu.backends.cpu.pools import Extent, Pools, count_places, get_crowd
 from ffm_gpu.backends.cpu.simd import add_to, load, store, zeros
 from ffm_gpu.backends.cpu.tiles import scatter_tiles, suits_tiles
 from ffm_gpu.backends.cpu.update import Step
@@ -29,7 +29,7 @@ class Routes(NamedTuple):
 def allocate_routes(layout: Layout, n_entries: int) -> Routes:
     return Routes(
         slots=allocate(n_entries + QUAD, np.uintp),
-        targets=allocate(layout.n_fields + QUAD, np.uintp),
+        targets=allocate(count_places(layout), np.uintp),
         pulls=allocate(layout.n_fields * layout.width, np.float32),
         decays=allocate(layout.width, np.float32),
         spill=allocate(layout.width, np.float32),
@@ -78,11 +78,11 @@ def scatter_row(
     for crowd in range(extent.n_crowds):
         slots = routes.slots + (pools.crowds[crowd] - extent.start)
         _scatter_crowd(model, data, pools, crowd, slots, slope)
-    _scatter_linear(model, data, extent, routes.slots, slope, step)
+    scatter_linear(model, data, extent, routes.slots, slope, step)
 
 
 @compiled
-def _scatter_linear(
+def scatter_linear(
     model: Model, data: Data, extent: Extent, slots: Records, slope: Single, step: Step
 ) -> None:
     for entry in range(extent.start, extent.stop):

@@ -77,7 +77,7 @@ def learn_rows(
         n_due = book_row(ledger, accounts, n_entries, mask, model.width, routes.slots)
         accounts = accounts + n_entries
 
-        _fetch_lesson(data, lesson, place)
+        fetch_lesson(data, lesson, place)
         next_row = want_next_row(model, data, ahead, lesson.order, place, lesson.n_rows)
         if place + 1 < stop:
             next_row = want_slots(ledger, accounts, ahead, next_row)
@@ -91,7 +91,7 @@ def learn_rows(
         scatter_row(model, data, pools, extent, routes, np.float32(weight * slope), step, next_row)
         for index in range(n_due):
             settle(model, ledger, ledger.due[index], step)
-    _learn_bias(model, ledger, total_slope, stop - start, step)
+    learn_bias(model, ledger, total_slope, stop - start, step)
     return total_loss
 
 
@@ -107,7 +107,7 @@ def _mask_row(model: Model, data: Data, pools: Pools, extent: Extent) -> int:
 
 
 @compiled
-def _learn_bias(model: Model, ledger: Ledger, slope: float, n_rows: int, step: Step) -> None:
+def learn_bias(model: Model, ledger: Ledger, slope: float, n_rows: int, step: Step) -> None:
     """The bias is the linear weight of a feature that every row holds, and has no L2."""
     mask = mask_column(model.tail, model.width)
     tail = reach_slot(ledger, BIAS, mask, model.width) + model.tail
@@ -118,7 +118,7 @@ def _learn_bias(model: Model, ledger: Ledger, slope: float, n_rows: int, step: S
 
 
 @compiled
-def _fetch_lesson(data: Data, lesson: Lesson, place: int) -> None:
+def fetch_lesson(data: Data, lesson: Lesson, place: int) -> None:
     fetch_entries(data, lesson.order, place, lesson.n_rows)
     row = lesson.order[min(place + ROWS_AHEAD, lesson.n_rows - 1)]
     prefetch(lesson.labels + row)

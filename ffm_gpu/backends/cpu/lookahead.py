@@ -85,6 +85,16 @@ def fetch_rest(wanted: Wanted, index: int, column: int) -> None:
 
 
 @compiled
+def fetch_records(wanted: Wanted, start: int, n_records: int, width: int) -> int:
+    """Fetch up to `n_records` whole records from `start` on, and give the index after them."""
+    stop = min(start + n_records, wanted.n_records)
+    for index in range(start, stop):
+        for column in range(0, width, LINE):
+            prefetch(wanted.records[index] + column)
+    return stop
+
+
+@compiled
 def fetch_tails(wanted: Wanted, tail: int) -> None:
     """Fetch the linear weights, if they have a line to themselves, which no inner loop visits."""
     if tail % LINE == 0:

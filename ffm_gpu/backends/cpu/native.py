@@ -125,7 +125,7 @@ def _hash_sources() -> str:
     """A digest of every module that kernels take code or constants from."""
     package = Path(__file__).parent
     borrowed = ["../counter.py", "../contract.py", "../../rows.py"]
-    paths = [*sorted(package.glob("*.py")), *(package / name for name in borrowed)]
+    paths = [*sorted(package.rglob("*.py")), *(package / name for name in borrowed)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 

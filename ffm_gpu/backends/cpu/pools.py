@@ -12,6 +12,7 @@ from ffm_gpu.backends.contract import LINE, QUAD, Layout
 from ffm_gpu.backends.cpu.native import Floats, Longs, Records, allocate, compiled
 from ffm_gpu.backends.cpu.simd import load, store, zeros
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span, get_value
+from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.rows import HOLE
 
 
@@ -40,8 +41,13 @@ class Extent(NamedTuple):
     n_crowds: int
 
 
+def count_places(layout: Layout) -> int:
+    """Room for the fields and for the blanks that fill their last block, in each group."""
+    return layout.n_fields + LINE * (layout.n_groups if isinstance(layout, ShardLayout) else 1)
+
+
 def allocate_pools(layout: Layout) -> Pools:
-    n_fields = layout.n_fields + QUAD
+    n_fields = count_places(layout)
     return Pools(
         records=allocate(n_fields, np.uintp),
         scales=allocate(n_fields, np.float32),

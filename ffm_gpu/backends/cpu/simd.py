@@ -186,6 +186,28 @@ def transpose(typer: Any, tile: Any) -> Any:
     return tile(tile), emit
 
 
+@intrinsic(prefer_literal=True)
+def load_transposed(typer: Any, records: Any, column: Any, n_lines: Any) -> Any:
+    """The lines at `column` of `n_lines` records, transposed as a square of equal runs of lanes."""
+    n = n_lines.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        line_type = ir.VectorType(_FLOAT, LINE).as_pointer()
+        starts = (builder.load(builder.gep(args[0], [_INT(index)])) for index in range(n))
+        addresses = (builder.bitcast(builder.gep(start, [args[1]]), line_type) for start in starts)
+        lines = [builder.load(address, align=4) for address in addresses]
+        for stage in range(1, n.bit_length()):  # Each swaps two quarters of every smaller square.
+            gap, run = n >> stage, LINE >> stage
+            upper = [lane + (LINE - run if lane & run else 0) for lane in range(LINE)]
+            for top in (index for index in range(n) if not index & gap):
+                pair = lines[top], lines[top + gap]
+                lines[top] = _shuffle(builder, *pair, upper)
+                lines[top + gap] = _shuffle(builder, *pair, (lane + run for lane in upper))
+        return context.make_tuple(builder, signature.return_type, lines)
+
+    return types.UniTuple(VectorType(LINE), n)(records, column, n_lines), emit
+
+
 @intrinsic
 def drop_diagonal(typer: Any, tile: Any) -> Any:
     """Zero quad `i` of line `i`, in a tuple of four lines."""
@@ -201,13 +223,14 @@ def drop_diagonal(typer: Any, tile: Any) -> Any:
 
 
 @intrinsic
-def widen(typer: Any, quad: Any) -> Any:
-    """A line that holds each lane of `quad` four times in a row."""
+def widen(typer: Any, vector: Any) -> Any:
+    """A line that holds each lane of a shorter vector several times in a row."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[0], (lane // QUAD for lane in range(LINE)))
+        lanes = (lane * vector.n_lanes // LINE for lane in range(LINE))
+        return _shuffle(builder, args[0], args[0], lanes)
 
-    return VectorType(LINE)(quad), emit
+    return VectorType(LINE)(vector), emit
 
 
 @intrinsic

@@ -25,7 +25,9 @@ from ffm_gpu.backends.cpu.exchange import (
 )
 from ffm_gpu.backends.cpu.learning import Lesson, Share, allocate_share, learn_rows
 from ffm_gpu.backends.cpu.ledger import count_accounts, open_accounts
-from ffm_gpu.backends.cpu.native import Doubles, Pointer, compiled, kernel, numba_type, pack
+from ffm_gpu.backends.cpu.native import Doubles, Floats, Pointer, compiled, kernel, numba_type, pack
+from ffm_gpu.backends.cpu.shard.learning import learn_scored_rows
+from ffm_gpu.backends.cpu.shard.pools import Shard
 from ffm_gpu.backends.cpu.team import NO_TASK, Team, claim_task, next_task
 from ffm_gpu.backends.cpu.update import Step
 from ffm_gpu.backends.cpu.views import Data, Model, get_span
@@ -69,22 +71,68 @@ def train_batches(
             share = claim_task(team, phase, thread)
             while share != NO_TASK:
                 start, stop = _cut_share(lesson, batch, step.batch_size, share, team.n_shares)
-                ledger = shares[share].ledger
-                if stage == _COUNT:
-                    open_accounts(model, data, ledger, lesson.order, start, stop, lesson.n_rows)
-                    post_accounts(exchange, share, ledger)
-                elif stage == _MATCH:
-                    match_posts(exchange, share, ledger.directory)
-                elif stage == _LEARN:
-                    hold_shared(exchange, share, ledger)
+                if stage == _LEARN:
+                    hold_shared(exchange, share, shares[share].ledger)
                     losses[share] += learn_rows(
                         model, data, lesson, step, shares[share], start, stop
                     )
-                    post_slots(exchange, share, ledger)
-                else:
-                    merge_posts(exchange, share, model, step)
+                _keep_books(model, data, lesson, step, shares, exchange, stage, share, start, stop)
                 share = next_task(team, phase, thread)
             phase += 1
+
+
+@kernel
+def train_scored_batch(
+    shard: Shard,
+    scores: Floats,
+    model: Model,
+    data: Data,
+    lesson: Lesson,
+    step: Step,
+    shares: Shares,
+    exchange: Exchange,
+    team: Team,
+    losses: Doubles,
+    thread: int,
+) -> None:
+    """Like `train_batches`, for a shard's one step. Only a program that uses it compiles it."""
+    for stage in range(_COUNT, _MERGE + 1):
+        share = claim_task(team, stage, thread)
+        while share != NO_TASK:
+            start, stop = _cut_share(lesson, 0, lesson.n_rows, share, team.n_shares)
+            if stage == _LEARN:
+                hold_shared(exchange, share, shares[share].ledger)
+                losses[share] += learn_scored_rows(
+                    shard, scores, model, data, lesson, step, shares[share], start, stop
+                )
+            _keep_books(model, data, lesson, step, shares, exchange, stage, share, start, stop)
+            share = next_task(team, stage, thread)
+
+
+@compiled
+def _keep_books(
+    model: Model,
+    data: Data,
+    lesson: Lesson,
+    step: Step,
+    shares: Shares,
+    exchange: Exchange,
+    stage: int,
+    share: int,
+    start: int,
+    stop: int,
+) -> None:
+    """All of a stage for one share, or what follows its learning."""
+    ledger = shares[share].ledger
+    if stage == _COUNT:
+        open_accounts(model, data, ledger, lesson.order, start, stop, lesson.n_rows)
+        post_accounts(exchange, share, ledger)
+    elif stage == _MATCH:
+        match_posts(exchange, share, ledger.directory)
+    elif stage == _LEARN:
+        post_slots(exchange, share, ledger)
+    else:
+        merge_posts(exchange, share, model, step)
 
 
 @kernel
