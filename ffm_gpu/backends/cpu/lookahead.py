@@ -42,7 +42,7 @@ def allocate_lookahead() -> Lookahead:
     return Lookahead(
         recent=allocate(_N_RECENT, np.int32),
         cold=allocate(MAX_ENTRIES, np.int32),
-        records=allocate(3 * MAX_ENTRIES + 1, np.uintp),
+        records=allocate(3 * MAX_ENTRIES + LINE, np.uintp),
     )
 
 

@@ -5,10 +5,10 @@ import numpy as np
 from ffm_gpu.backends.contract import LINE
 from ffm_gpu.backends.cpu.gradient import Routes, loss_and_slope, scatter_linear
 from ffm_gpu.backends.cpu.learning import Lesson, Share, fetch_lesson, learn_bias
-from ffm_gpu.backends.cpu.ledger import book_row, settle, want_slots, want_squares
-from ffm_gpu.backends.cpu.lookahead import Wanted, want_next_row
+from ffm_gpu.backends.cpu.lookahead import Wanted
 from ffm_gpu.backends.cpu.native import Floats, Single, compiled
 from ffm_gpu.backends.cpu.pools import Extent, Pools
+from ffm_gpu.backends.cpu.shard.bookings import book_share, get_slot, settle_row, want_row
 from ffm_gpu.backends.cpu.shard.pairs import scatter_pairs
 from ffm_gpu.backends.cpu.shard.pools import (
     Shard,
@@ -38,7 +38,8 @@ def learn_scored_rows(
 ) -> float:
     """Like `learning.learn_rows`, with a score for each place of the order."""
     pools, routes, ledger, ahead = share
-    accounts = ledger.accounts
+    book_share(model, data, ledger, lesson.order, start, stop)
+    bookings = ledger.accounts
     total_loss = total_slope = 0.0
     blank_pools(shard, pools)
     for place in range(shard.n_places):
@@ -47,14 +48,13 @@ def learn_scored_rows(
         row = lesson.order[place]
         extent = pool_row(model, shard, data, pools, row)
         n_entries = extent.stop - extent.start
-        n_due = book_row(ledger, accounts, n_entries, WHOLE, model.width, routes.slots)
-        accounts = accounts + n_entries
-
+        for entry in range(n_entries):
+            routes.slots[entry] = get_slot(model, ledger, bookings[entry])
         fetch_lesson(data, lesson, place)
-        wanted = want_next_row(model, data, ahead, lesson.order, place, stop)
-        wanted = want_slots(ledger, accounts, ahead, wanted)
-        squares = want_squares(model, ledger, n_due, WHOLE, wanted.records + wanted.n_records)
-        wanted = Wanted(wanted.records, wanted.n_records + squares.n_records)
+        wanted = Wanted(ahead.records, 0)
+        if place + 1 < stop:
+            next_row = lesson.order[place + 1]
+            wanted = want_row(model, data, ledger, ahead, bookings + n_entries, next_row)
 
         score, label = np.float64(scores[place]), lesson.labels[row]
         loss, slope = loss_and_slope(step.is_logistic, score, label)
@@ -65,8 +65,8 @@ def learn_scored_rows(
         _scatter_row(model, shard, data, pools, extent, routes, pull, step.l2, wanted)
         if step.is_linear or not step.is_adagrad:
             scatter_linear(model, data, extent, routes.slots, pull, step)
-        for index in range(n_due):
-            settle(model, ledger, ledger.due[index], step)
+        settle_row(model, data.features + extent.start, ledger, bookings, n_entries, step)
+        bookings = bookings + n_entries
     learn_bias(model, ledger, total_slope, stop - start, step)
     return total_loss
 

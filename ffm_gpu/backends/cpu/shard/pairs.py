@@ -11,7 +11,7 @@ from ffm_gpu.backends.contract import LINE, QUAD
 from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_records
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Pools
-from ffm_gpu.backends.cpu.shard.pools import Shard
+from ffm_gpu.backends.cpu.shard.pools import Shard, list_fields
 from ffm_gpu.backends.cpu.simd import add_to, load, total, zeros
 from ffm_gpu.backends.cpu.views import Model
 
@@ -21,6 +21,7 @@ def score_pairs(model: Model, shard: Shard, pools: Pools, n_fields: int, wanted:
     """`sum_{f<g} <P[f, g], P[g, f]>` over this shard's pairs."""
     score, stride = np.float32(0), model.stride
     n_fetched, per_field = 0, wanted.n_records // max(1, n_fields) + 1
+    list_fields(shard, pools)
     for index in range(n_fields):
         n_fetched = fetch_records(wanted, n_fetched, per_field, model.width)
         job = _face_partners(shard, pools, pools.fields[index], index, stride)
@@ -57,6 +58,7 @@ def scatter_pairs(
 ) -> None:
     """`targets[f][g] += slope scales[f] P[g, f] + l2 counts[g] records[f][g]`, for `f != g`."""
     stride, n_fetched, per_field = model.stride, 0, wanted.n_records // max(1, n_fields) + 1
+    list_fields(shard, pools)
     for index in range(n_fields):
         n_fetched = fetch_records(wanted, n_fetched, per_field, model.width)
         job = _face_partners(shard, pools, pools.fields[index], index, stride)

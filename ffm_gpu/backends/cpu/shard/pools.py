@@ -25,6 +25,8 @@ class Shard(NamedTuple):
     partners: Ints  # by group: the first place of its partner
     gap: Floats  # ones, but for one vector of zeros at its start; it reaches a record each way
     n_fields: int
+    n_groups: int
+    group_size: int
     n_places: int
     span: int
     holds_linear: bool
@@ -38,7 +40,7 @@ def view_shard(layout: ShardLayout) -> Shard:
     partners = (layout.turn - np.arange(layout.n_groups, dtype=np.int32)) % layout.n_groups
     gap = np.ones(2 * layout.width, dtype=np.float32)[layout.width :]
     gap[: layout.stride] = 0
-    sizes = layout.n_fields, layout.n_groups * span, span
+    sizes = layout.n_fields, layout.n_groups, layout.group_size, layout.n_groups * span, span
     return Shard(groups * span + members, partners * span, gap, *sizes, layout.holds_linear)
 
 
@@ -48,16 +50,28 @@ def pool_row(model: Model, shard: Shard, data: Data, pools: Pools, row: int) -> 
     start, stop = get_span(data, row)
     if data.offsets:
         return _pool_sparse(model, shard, data, pools, start, stop)
-    n_fields = 0
-    for field in range(shard.n_fields):
-        place, feature = shard.places[field], data.features[start + field]
-        is_present = feature != HOLE
-        pools.records[place] = get_record(model, feature) if is_present else pools.blank
-        pools.scales[place] = get_value(data, start + field) * np.float32(is_present)
-        pools.counts[place] = is_present
-        pools.fields[n_fields] = place
-        n_fields += is_present
+    n_fields, group_size = 0, shard.group_size
+    for first in range(0, shard.n_fields, group_size):
+        place, size = shard.places[first], min(group_size, shard.n_fields - first)
+        features = data.features + (start + first)
+        records, scales, counts = pools.records + place, pools.scales + place, pools.counts + place
+        # Loops of their own, which the compiler vectorises.
+        for member in range(size):
+            records[member] = get_record(model, max(features[member], 0))
+        for member in range(size):
+            counts[member] = features[member] != HOLE
+            n_fields += features[member] != HOLE
+        for member in range(size):
+            scales[member] = counts[member] * get_value(data, start + first + member)
     return Extent(start, stop, n_fields, model.width // LINE, 0)
+
+
+@compiled
+def list_fields(shard: Shard, pools: Pools) -> None:
+    n_fields = 0
+    for place in range(shard.n_places):
+        pools.fields[n_fields] = place
+        n_fields += pools.counts[place] != 0
 
 
 @compiled

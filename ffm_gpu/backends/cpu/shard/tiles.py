@@ -13,7 +13,7 @@ from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_records
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Extent, Pools
 from ffm_gpu.backends.cpu.shard.pools import Shard
-from ffm_gpu.backends.cpu.simd import add_to, load, load_transposed, total, widen, zeros
+from ffm_gpu.backends.cpu.simd import add_to, load, load_transposed, prefetch, total, widen, zeros
 from ffm_gpu.backends.cpu.views import Model
 
 
@@ -37,29 +37,32 @@ def score_tiles(model: Model, shard: Shard, pools: Pools, wanted: Wanted) -> Sin
 @compiled
 def _score(job: Any, n: int) -> Single:
     model, shard, pools, wanted = job
-    score, n_fetched = zeros(LINE), 0
-    per_tile = 2 * wanted.n_records * n * n // (shard.n_places * shard.span) + 1
-    for group in range(shard.n_places // shard.span):
+    score = zeros(LINE)
+    fetch_records(wanted, shard.n_places, wanted.n_records, model.width)
+    for group in range(shard.n_groups):
         first, partner = group * shard.span, shard.partners[group]
         for block in range(first, first + shard.span, n):
             own_column = (block - first) * model.stride
+            own_wanted = wanted.records + min(block, wanted.n_records)
             for other in range(partner, min(partner + shard.span, block + 1), n):
-                n_fetched = fetch_records(wanted, n_fetched, per_tile, model.width)
                 column, sums = (other - partner) * model.stride, zeros(LINE)
                 partners = load_transposed(pools.records + other, own_column, n)
                 scales = widen(load(pools.scales + other, n))
                 if other == block:  # It holds each pair twice, and each field with itself.
                     for line in range(n):
+                        prefetch(own_wanted[line] + column)
                         own = load(pools.records[block + line] + column, LINE)
                         own = own * load(shard.gap + -line * model.stride, LINE)
                         sums += own * partners[line] * pools.scales[block + line]
                     scales = scales * np.float32(0.5)
                 else:
+                    other_wanted = wanted.records + min(other, wanted.n_records)
                     for line in range(n):
+                        prefetch(own_wanted[line] + column)
+                        prefetch(other_wanted[line] + own_column)
                         own = load(pools.records[block + line] + column, LINE)
                         sums += own * partners[line] * pools.scales[block + line]
                 score += sums * scales
-    fetch_records(wanted, n_fetched, wanted.n_records, model.width)
     return total(score)
 
 
@@ -88,21 +91,22 @@ def scatter_tiles(
 @compiled
 def _scatter(job: Any, n: int) -> None:
     model, shard, pools, targets, slope, l2, wanted = job
-    n_fetched, per_tile = 0, wanted.n_records * n * n // (shard.n_places * shard.span) + 1
-    for group in range(shard.n_places // shard.span):
+    n_places = shard.n_places
+    fetch_records(wanted, n_places, wanted.n_records, model.width)
+    for group in range(shard.n_groups):
         first, partner = group * shard.span, shard.partners[group]
         for block in range(first, first + shard.span, n):
             own_column = (block - first) * model.stride
+            own_wanted = wanted.records + min(block, wanted.n_records)
             for other in range(partner, partner + shard.span, n):
-                n_fetched = fetch_records(wanted, n_fetched, per_tile, model.width)
                 column = (other - partner) * model.stride
                 partners = load_transposed(pools.records + other, own_column, n)
                 pulls = widen(load(pools.scales + other, n)) * slope
                 decays = widen(load(pools.counts + other, n)) * l2
                 for line in range(n):
+                    prefetch(own_wanted[line] + column)
                     gradient = partners[line] * pulls * pools.scales[block + line]
                     gradient += load(pools.records[block + line] + column, LINE) * decays
                     if other == block:
                         gradient = gradient * load(shard.gap + -line * model.stride, LINE)
                     add_to(targets[block + line] + column, gradient)
-    fetch_records(wanted, n_fetched, wanted.n_records, model.width)
