@@ -13,9 +13,9 @@ __device__ __forceinline__ float slope_of(const Step& step, float score, float l
 }
 
 // A block takes a run of rows, one at a time. Writes the slots, the weights of features without
-// one, and this block's Partial.
+// one, and this block's Partial. A shard is given the whole model's `scores` for the batch.
 __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& step, i64 first,
-                                                  i64 n_rows) {
+                                                  i64 n_rows, const float* scores = nullptr) {
   __shared__ float labels[STAGED_ROWS], sample_weights[STAGED_ROWS];
   __shared__ Partial partial;  // Thread 0's own; it would cost every thread registers.
   if (threadIdx.x == 0) partial = Partial{};
@@ -34,7 +34,8 @@ __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& 
 #pragma unroll 1
     for (int i = 0; i < n_staged; ++i) {
       RowShare share(rows, i);
-      const float score = share.score(step.table, step.n_features);
+      if (IS_SHARD) share.gather(step.table);
+      const float score = IS_SHARD ? scores[done + i] : share.score(step.table, step.n_features);
       const float slope = sample_weights[i] * slope_of(step, score, labels[i]);
       share.scatter(step, slope);
       if (threadIdx.x == 0) {
@@ -49,6 +50,12 @@ __device__ __forceinline__ void scatter_gradients(const Rows& rows, const Step& 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, BLOCKS_PER_SM)
+#if IS_SHARD
+    gradient(Rows rows, Step step, i64 first, i64 n_rows, const float* scores) {
+  scatter_gradients(rows, step, first, n_rows, scores);
+}
+#else
     gradient(Rows rows, Step step, i64 first, i64 n_rows) {
   scatter_gradients(rows, step, first, n_rows);
 }
+#endif

@@ -43,7 +43,8 @@ class Row {
   // Number `i` of the staged rows.
   __device__ Row(const Rows&, int i) : entries(staged_rows()[i]) {}
 
-  __device__ int n_fields() const { return N_FIELDS; }
+  __device__ int n_pieces() const { return GRID_PIECES; }
+  __device__ bool find(int index, Piece& piece) const { return find_grid_piece(index, piece); }
 
   // Calls visit(entry, feature, value) for this thread's share of the entries.
   template <class Visit>
@@ -61,9 +62,9 @@ class Row {
     return piece.a != piece.b && (entries.features[piece.a] | entries.features[piece.b]) >= 0;
   }
 
-  __device__ Operands gather(const float4* table, Piece piece) const {
-    return {table[quad_at(entries.features[piece.a], piece.b * VECTOR_QUADS + piece.quad)],
-            table[quad_at(entries.features[piece.b], piece.a * VECTOR_QUADS + piece.quad)]};
+  __device__ Operands gather(const Stored* table, Piece piece) const {
+    return {table[quad_at(entries.features[piece.a], find_vector(piece.b) + piece.quad)],
+            table[quad_at(entries.features[piece.b], find_vector(piece.a) + piece.quad)]};
   }
 
   __device__ float score(Piece piece, Operands operands) const {
@@ -74,9 +75,9 @@ class Row {
                                 float slope) const {
     const int a = piece.a, b = piece.b;
     const float pull = slope * entries.values[a] * entries.values[b];
-    scatter(step, entries.features[a], entries.slots[a], b * VECTOR_QUADS + piece.quad, operands.a,
+    scatter(step, entries.features[a], entries.slots[a], find_vector(b) + piece.quad, operands.a,
             pull * operands.b + step.l2 * operands.a);
-    scatter(step, entries.features[b], entries.slots[b], a * VECTOR_QUADS + piece.quad, operands.b,
+    scatter(step, entries.features[b], entries.slots[b], find_vector(a) + piece.quad, operands.b,
             pull * operands.a + step.l2 * operands.b);
   }
 };

@@ -2,7 +2,38 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int LINEAR_QUAD = N_FIELDS * VECTOR_QUADS;
+#if STORED_LANES == 4
+typedef float4 Stored;
+#else
+// A shard's vector of one or two factors. It is computed with as a quad that ends in zeros.
+struct __align__(4 * STORED_LANES) Stored {
+  float lanes[STORED_LANES];
+
+  __device__ operator float4() const {
+    return make_float4(lanes[0], STORED_LANES > 1 ? lanes[STORED_LANES - 1] : 0, 0, 0);
+  }
+
+  __device__ void operator=(float4 quad) {
+    lanes[STORED_LANES - 1] = quad.y;
+    lanes[0] = quad.x;
+  }
+};
+#endif
+
+// A shard pairs each of N_GROUPS groups of fields with one partner; ffm_gpu/backends/shards.py
+// explains it. A whole model is one group.
+constexpr int GROUP_SIZE = (N_FIELDS + N_GROUPS - 1) / N_GROUPS;
+
+__device__ __forceinline__ bool are_partners(int a, int b) {
+  return (a / GROUP_SIZE + b / GROUP_SIZE) % N_GROUPS == TURN;
+}
+
+// The first quad of a record's vector for `field`.
+__device__ __forceinline__ int find_vector(int field) {
+  return (N_GROUPS > 1 ? field % GROUP_SIZE : field) * VECTOR_QUADS;
+}
+
+constexpr int LINEAR_QUAD = GROUP_SIZE * VECTOR_QUADS;
 constexpr int USED_QUADS = LINEAR_QUAD + 1;
 
 // The index, in a table of quads, of quad number `quad` of a record.
@@ -37,4 +68,34 @@ __device__ __forceinline__ bool find_piece(int index, int n_fields, Piece& piece
   piece.quad = unsigned(index) % VECTOR_QUADS;
   return index < count_pieces(n_fields) && piece.a < n_fields && piece.b < n_fields &&
          (distance > 0 || piece.a <= piece.b);
+}
+
+// The same for all N_FIELDS fields, where only partners pair. The groups lie on a circle, mirrored
+// at TURN / 2: first come the squares between two groups, then any that are their own partners.
+constexpr int N_SQUARES = (N_GROUPS - 1 + TURN % 2) / 2;
+constexpr int SIDE = count_tile_rows(GROUP_SIZE);
+constexpr int SQUARE_PIECES = SIDE * SIDE * TILE * TILE * VECTOR_QUADS;
+constexpr int OWN_PIECES = count_pieces(GROUP_SIZE);
+constexpr int GRID_PIECES = N_SQUARES * SQUARE_PIECES + (N_GROUPS - 2 * N_SQUARES) * OWN_PIECES;
+
+__device__ __forceinline__ bool find_grid_piece(int index, Piece& piece) {
+  if (N_GROUPS == 1) return find_piece(index, N_FIELDS, piece);
+  int distance;  // of the group of `piece.a` from the mirror
+  bool exists;
+  if (const int own = index - N_SQUARES * SQUARE_PIECES; own >= 0) {
+    distance = own < OWN_PIECES && TURN % 2 == 0 ? 0 : N_SQUARES + 1;
+    exists = find_piece(own % OWN_PIECES, GROUP_SIZE, piece) && index < GRID_PIECES;
+  } else {
+    const unsigned pair = unsigned(index) % SQUARE_PIECES / VECTOR_QUADS;
+    const unsigned tile = pair / (TILE * TILE);
+    distance = unsigned(index) / SQUARE_PIECES + 1;
+    piece.a = tile / SIDE * TILE + pair / TILE % TILE;
+    piece.b = tile % SIDE * TILE + pair % TILE;
+    piece.quad = unsigned(index) % VECTOR_QUADS;
+    exists = piece.a < GROUP_SIZE && piece.b < GROUP_SIZE;
+  }
+  const int group = (TURN / 2 + distance) % N_GROUPS;
+  piece.a += group * GROUP_SIZE;
+  piece.b += (TURN - group + N_GROUPS) % N_GROUPS * GROUP_SIZE;
+  return exists && piece.a < N_FIELDS && piece.b < N_FIELDS;
 }

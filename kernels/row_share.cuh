@@ -25,27 +25,34 @@ class RowShare {
 
   __device__ bool find(int turn, Piece& piece) const {
     const int index = turn * THREADS_PER_ROW + threadIdx.x;
-    return find_piece(index, row.n_fields(), piece) && row.has(piece);
+    return row.find(index, piece) && row.has(piece);
   }
 
+  __device__ static float get_linear(const float4& quad) { return quad.x; }
+
   __device__ int count_turns() const {
-    return (count_pieces(row.n_fields()) + THREADS_PER_ROW - 1) / THREADS_PER_ROW;
+    return (row.n_pieces() + THREADS_PER_ROW - 1) / THREADS_PER_ROW;
   }
 
  public:
   // Of that number among the rows that Row::stage has read.
   __device__ RowShare(const Rows& rows, int number) : row(rows, number), number(number) {}
 
-  // Gives every thread the row's score. Oracle: reference.score_row.
-  __device__ float score(const float4* table, int n_features) {
+  __device__ void gather(const Stored* table) {
     Piece piece;
 #pragma unroll
     for (int turn = 0; turn < KEPT_PIECES; ++turn) {
       kept[turn] = find(turn, piece) ? row.gather(table, piece) : Row::Operands{};
     }
-    float sum = threadIdx.x == 0 ? table[quad_at(n_features, LINEAR_QUAD)].x : 0;
+  }
+
+  // Gathers, and gives every thread the row's score. Oracle: reference.score_row.
+  __device__ float score(const Stored* table, int n_features) {
+    gather(table);
+    Piece piece;
+    float sum = threadIdx.x == 0 ? get_linear(table[quad_at(n_features, LINEAR_QUAD)]) : 0;
     row.share_entries([&](int, int feature, float value) {
-      sum += value * table[quad_at(feature, LINEAR_QUAD)].x;
+      if (HOLDS_LINEAR) sum += value * get_linear(table[quad_at(feature, LINEAR_QUAD)]);
     });
 #pragma unroll
     for (int turn = 0; turn < KEPT_PIECES; ++turn) {
@@ -58,7 +65,7 @@ class RowShare {
     return block_sum<THREADS_PER_ROW>(sum, number);
   }
 
-  // After `score`: hands in the gradient, given the loss's derivative by the score.
+  // After `gather`: hands in the gradient, given the loss's derivative by the score.
   // Oracle: reference.add_gradient.
   __device__ void scatter(const Step& step, float slope) const {
     Piece piece;

@@ -3,7 +3,7 @@
 
 // A block takes a run of rows, one at a time. Reads the table; writes scores (n_rows).
 extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, BLOCKS_PER_SM)
-    score(Rows rows, i64 n_rows, const float4* table, int n_features, float* scores) {
+    score(Rows rows, i64 n_rows, const Stored* table, int n_features, float* scores) {
   const i64 end = block_end(n_rows);
   for (i64 position = block_begin(n_rows); position < end; position += STAGED_ROWS) {
     const int n_staged = min(i64(STAGED_ROWS), end - position);

@@ -27,10 +27,10 @@ class Row {
 
   // The quad of a record that faces the field of `run`.
   __device__ int quad_facing(int run, Piece piece) const {
-    return runs.fields[run] * VECTOR_QUADS + piece.quad;
+    return find_vector(runs.fields[run]) + piece.quad;
   }
 
-  __device__ float4 pool(const float4* table, int run, int quad) const {
+  __device__ float4 pool(const Stored* table, int run, int quad) const {
     float4 sum = zero_quad();
 #pragma unroll 4
     for (int entry = runs.starts[run]; entry < runs.starts[run + 1]; ++entry) {
@@ -40,7 +40,7 @@ class Row {
   }
 
   // Pairs each entry of a run with the running sum of those before it.
-  __device__ float4 pair_within(const float4* table, int run, int quad) const {
+  __device__ float4 pair_within(const Stored* table, int run, int quad) const {
     float4 before = zero_quad(), products = zero_quad();
 #pragma unroll 4
     for (int entry = runs.starts[run]; entry < runs.starts[run + 1]; ++entry) {
@@ -120,7 +120,12 @@ class Row {
         features(rows.features + runs.first_entry),
         values(rows.values + runs.first_entry) {}
 
-  __device__ int n_fields() const { return runs.count; }
+  __device__ int n_pieces() const { return count_pieces(runs.count); }
+
+  __device__ bool find(int index, Piece& piece) const {
+    return find_piece(index, runs.count, piece) &&
+           (N_GROUPS == 1 || are_partners(runs.fields[piece.a], runs.fields[piece.b]));
+  }
 
   // Calls visit(entry, feature, value) for this thread's share of the entries.
   template <class Visit>
@@ -136,7 +141,7 @@ class Row {
 
   __device__ bool has(Piece piece) const { return piece.a != piece.b || length(piece.a) > 1; }
 
-  __device__ Operands gather(const float4* table, Piece piece) const {
+  __device__ Operands gather(const Stored* table, Piece piece) const {
     if (piece.a == piece.b) {
       return {pair_within(table, piece.a, quad_facing(piece.a, piece)), make_float4(1, 1, 1, 1)};
     }

@@ -41,8 +41,8 @@ struct Step {
   const float* labels;
   const float* sample_weights;  // null for ones
   const bool* repeats;          // Rows.with_repeats; null if there are none
-  float4* table;
-  float4* squares;  // AdaGrad's state; null means SGD
+  Stored* table;
+  Stored* squares;  // AdaGrad's state; null means SGD
   Claim* claims;    // one per feature
   int* owners;      // the feature of each slot
   Sum* slots;       // a record's worth of summed gradient each; all zeros between steps

@@ -3,6 +3,7 @@
 #include "gradient.cu"
 #include "update.cu"
 
+#if !IS_SHARD
 // Takes every step over n_rows rows in a single block, whose barriers stand in for the launches
 // that would take longer than such a step.
 extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, 1)
@@ -18,3 +19,4 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_ROW, 1)
     __syncthreads();
   }
 }
+#endif

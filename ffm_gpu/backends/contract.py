@@ -4,6 +4,7 @@ Backends trust their arguments: ids are in range, numbers are finite, and every 
 C-contiguous and lies on the backend's device. Only `synchronize` waits for the device.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -42,7 +43,7 @@ class Layout:
 
     @property
     def tail(self) -> int:
-        return self.n_fields * self.stride
+        return self.group_size * self.stride
 
     @property
     def width(self) -> int:
@@ -51,6 +52,11 @@ class Layout:
     @property
     def shape(self) -> tuple[int, int]:
         return (self.n_features + 1, self.width)
+
+    @property
+    def group_size(self) -> int:
+        """How many vectors a record has."""
+        return self.n_fields
 
     @property
     def whole(self) -> "Layout":
@@ -157,9 +163,15 @@ class Backend(Protocol):
         """
 
     def train_shard(
-        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+        self,
+        shard: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
+        add_up: Callable[[Array], Array],
     ) -> Array:
-        """Like `train`, but one step on all of `order`, given the whole model's `scores` for it.
+        """Like `train`. `add_up` turns this shard's scores for each batch into the whole model's.
 
         `rule.linear` is false unless the shard holds the linear weights.
         """

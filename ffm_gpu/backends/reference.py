@@ -5,6 +5,7 @@
 for a row whose entry `a` has the field `f_a`, the feature `j_a` and the value `x_a`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -144,23 +145,27 @@ class ReferenceBackend(HostBackend):
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
     ) -> Array:
-        total = np.float64(0)
-        with np.errstate(over="ignore", invalid="ignore"):  # The epoch loop reports divergence.
-            for batch in np.split(order, range(rule.batch_size, len(order), rule.batch_size)):
-                scores = self.score(weights, rows, batch)
-                total += self.train_shard(weights, rows, targets, batch, rule, scores)
-        return total
+        return self.train_shard(weights, rows, targets, order, rule, lambda scores: scores)
 
-    @np.errstate(over="ignore", invalid="ignore")
+    @np.errstate(over="ignore", invalid="ignore")  # The epoch loop reports divergence.
     def train_shard(
-        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+        self,
+        shard: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
+        add_up: Callable[[Array], Array],
     ) -> Array:
-        total, gradient = np.float64(0), np.zeros_like(shard.table)
-        batch = [get_row(rows, index) for index in order]
-        for index, row, score in zip(order, batch, scores, strict=True):
-            loss, slope = loss_and_slope(rule.loss, score, targets.labels[index])
-            weight = 1.0 if targets.weights is None else targets.weights[index]
-            total += weight * loss
-            add_gradient(gradient, shard, row, weight * slope, rule)
-        apply_gradient(shard, gradient, batch, rule)
+        total = np.float64(0)
+        for indices in np.split(order, range(rule.batch_size, len(order), rule.batch_size)):
+            batch = [get_row(rows, index) for index in indices]
+            scores = add_up(np.array([score_row(shard, row) for row in batch]))
+            gradient = np.zeros_like(shard.table)
+            for index, row, score in zip(indices, batch, scores, strict=True):
+                loss, slope = loss_and_slope(rule.loss, score, targets.labels[index])
+                weight = 1.0 if targets.weights is None else targets.weights[index]
+                total += weight * loss
+                add_gradient(gradient, shard, row, weight * slope, rule)
+            apply_gradient(shard, gradient, batch, rule)
         return total

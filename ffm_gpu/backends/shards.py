@@ -27,7 +27,11 @@ class ShardLayout(Layout):
 
     n_groups: int
     n_slices: int
-    rank: int = 0
+    rank: int
+
+    @classmethod
+    def of(cls, whole: Layout, n_groups: int, n_slices: int, rank: int = 0) -> "ShardLayout":
+        return cls(whole.n_fields, whole.n_features, whole.n_factors, n_groups, n_slices, rank)
 
     @property
     def whole(self) -> Layout:
@@ -59,10 +63,6 @@ class ShardLayout(Layout):
     def stride(self) -> int:
         """Vectors of one or two factors are not padded, or to slice four would save nothing."""
         return self.slice_size if self.slice_size <= 2 else -(-self.slice_size // QUAD) * QUAD
-
-    @property
-    def tail(self) -> int:
-        return self.group_size * self.stride
 
     @property
     def width(self) -> int:

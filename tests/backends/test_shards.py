@@ -1,6 +1,7 @@
 """On every backend, the shards of a model together compute what the oracle does with it whole."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,9 +34,7 @@ def draw(cut, kind, n_rows, n_features=24, max_entries=25):
     """A problem whose features keep to one group each, its shards' layouts, and the homes."""
     n_fields, n_factors, n_groups, n_slices = cut
     whole = Layout(n_fields, n_features, n_factors)
-    layouts = [
-        ShardLayout(*astuple(whole), n_groups, n_slices, r) for r in range(n_groups * n_slices)
-    ]
+    layouts = [ShardLayout.of(whole, n_groups, n_slices, r) for r in range(n_groups * n_slices)]
     problem = Problem.draw(1, whole, kind, n_rows, weighted=True, max_entries=max_entries)
     rows = problem.rows
     groups = (np.arange(n_fields) if rows.is_grid else rows.fields) // layouts[0].group_size
@@ -58,12 +57,18 @@ def train_shards(backend, problem, layouts, homes, rule):
         scores = sum(backend.score(shard, rows, batch) for shard in shards)
         for rank, shard in enumerate(shards):
             own = replace(rule, linear=rule.linear and rank == 0)
-            losses[rank] += float(backend.train_shard(shard, rows, targets, batch, own, scores))
+            add_up = partial(_swap_in, scores, backend.score(shard, rows, batch))
+            losses[rank] += float(backend.train_shard(shard, rows, targets, batch, own, add_up))
     table, squares = np.zeros((2, *problem.layout.shape), dtype=backend.dtype)
     for shard in shards:
         shard.layout.paste(move(shard.table, np), table, homes)
         shard.layout.paste(move(shard.squares, np), squares, homes)
     return first_scores, losses, table, squares
+
+
+def _swap_in(whole_scores, expected, partial_scores):
+    assert_array_equal(move(partial_scores, np), move(expected, np))
+    return whole_scores
 
 
 def assert_agrees(backend, problem, layouts, homes, rule):

@@ -15,7 +15,7 @@ SCALARS = {
     "double": np.float64,
 }
 # What an array must hold to be read through a pointer to one of these types.
-ELEMENTS = {"float4": "float", "Claim": "int", "Counters": "int", "Partial": "double"}
+ELEMENTS = {"Stored": "float", "Claim": "int", "Counters": "int", "Partial": "double"}
 
 _DECLARATION = re.compile(r"(?:const )?(\w+\*?) (\w+)")
 
@@ -35,7 +35,7 @@ class Signatures:
             for name, body in re.findall(r"struct (\w+) {([^({}]*)", source)
         }
         aliases = {alias: name for name, alias in re.findall(r"typedef (\w+) (\w+);", source)}
-        self._elements = ELEMENTS | aliases
+        self._elements = aliases | ELEMENTS
 
     def convert(self, kernel, arguments):
         """Each argument as a host array that holds the bytes which CuPy would pass."""

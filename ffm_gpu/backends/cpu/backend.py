@@ -1,7 +1,6 @@
 """The contract on the CPU: decide how many threads a call is worth, and run its kernel."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,12 +20,17 @@ from ffm_gpu.backends.cpu.preparing import (
     scale_rows,
 )
 from ffm_gpu.backends.cpu.scoring import score_rows
-from ffm_gpu.backends.cpu.team import start_team
-from ffm_gpu.backends.cpu.training import Workspace, measure_share, train_batches, train_scored_batch
-from ffm_gpu.backends.cpu.update import view_step
-from ffm_gpu.backends.cpu.views import Data, view_data, view_model
 from ffm_gpu.backends.cpu.shard.pools import view_shard
 from ffm_gpu.backends.cpu.shard.scoring import score_shard
+from ffm_gpu.backends.cpu.team import start_team
+from ffm_gpu.backends.cpu.training import (
+    Workspace,
+    measure_share,
+    train_batches,
+    train_scored_batch,
+)
+from ffm_gpu.backends.cpu.update import view_step
+from ffm_gpu.backends.cpu.views import Data, view_data, view_model
 from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.rows import Rows
 from ffm_gpu.threads import run_spans, run_threads
@@ -105,10 +109,23 @@ class CpuBackend(HostBackend):
         return self._train(train_batches, weights, rows, targets, order, rule)
 
     def train_shard(
-        self, shard: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule, scores: Array
+        self,
+        shard: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
+        add_up: Callable[[Array], Array],
     ) -> Array:
-        run = partial(train_scored_batch, view_shard(shard.layout), scores)
-        return self._train(run, shard, rows, targets, order, replace(rule, batch_size=len(order)))
+        assert isinstance(shard.layout, ShardLayout)
+        total, geometry = np.float64(0), view_shard(shard.layout)
+        for start in range(0, len(order), rule.batch_size):
+            batch = rows, targets, order[start : start + rule.batch_size]
+            if rows.is_grid:  # Three passes read it, and only this copy waits for scattered rows.
+                batch = _copy_batch(*batch)
+            scores = add_up(self.score(shard, batch[0], batch[2]))
+            total += self._train(partial(train_scored_batch, geometry, scores), shard, *batch, rule)
+        return total
 
     def _train(
         self,
@@ -148,6 +165,11 @@ def _take(idle: list[T]) -> T | None:
         return idle.pop()
     except IndexError:  # To look first would race with other threads.
         return None
+
+
+def _copy_batch(rows: Rows, targets: Targets, order: Array) -> tuple[Rows, Targets, Array]:
+    weights = None if targets.weights is None else targets.weights[order]
+    return rows.take(order), Targets(targets.labels[order], weights), np.arange(len(order))
 
 
 def _estimate_row(rows: Rows, entry_work: int) -> int:

@@ -28,7 +28,9 @@ class Lookahead(NamedTuple):
 
     recent: Ints  # the last feature seen with each value of the low bits: a model of the cache
     cold: Ints  # entries of the next row whose features are not recent, counted from its first
-    records: Records  # room for the weights, the slot and the squares of each entry
+    records: (
+        Records  # room for the weights, the slot and the squares of each entry; a tile reads on
+    )
 
 
 class Wanted(NamedTuple):

@@ -1,13 +1,14 @@
 """Launch the kernels, on the stream that is current."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ffm_gpu.arrays import Array, import_cupy
-from ffm_gpu.backends.contract import QUAD, Layout, Rule, Targets, Weights
+from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cuda.kernels import load_kernel, pack_rows
 from ffm_gpu.backends.cuda.variants import (
@@ -15,6 +16,7 @@ from ffm_gpu.backends.cuda.variants import (
     WARP,
     Tuning,
     ceil_div,
+    count_quads,
     define_scoring,
     define_training,
 )
@@ -121,29 +123,52 @@ class CudaBackend:
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
     ) -> Array:
+        return self._train(weights, rows, targets, order, rule, None)
+
+    def train_shard(
+        self,
+        shard: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
+        add_up: Callable[[Array], Array],
+    ) -> Array:
+        return self._train(shard, rows, targets, order, rule, add_up)
+
+    def _train(
+        self,
+        weights: Weights,
+        rows: Rows,
+        targets: Targets,
+        order: Array,
+        rule: Rule,
+        add_up: Callable[[Array], Array] | None,
+    ) -> Array:
         layout, n_rows = weights.layout, len(order)
         batch_size = min(rule.batch_size, n_rows)
         constants = define_training(layout, not rows.is_grid, self._deterministic, self._tuning)
-        claim, gradient, update, train_in_one_block = (
-            load_kernel(self.xp, "train.cu", name, tuple(constants.items()))
-            for name in ("claim", "gradient", "update", "train_in_one_block")
-        )
+        load = partial(load_kernel, self.xp, "train.cu", constants=tuple(constants.items()))
         n_slots = count_slots(layout, rows, batch_size)
         loss = self.xp.zeros((), dtype=np.float64)
         step = self._reserve(layout, n_slots).pack_step(weights, rows, targets, rule, loss)
         packed_rows, row_threads = pack_rows(rows, order), (constants["THREADS_PER_ROW"],)
 
-        if batch_size <= self._tuning.max_one_block_batch:
-            train_in_one_block((1,), row_threads, (packed_rows, step, n_rows, batch_size))
+        if add_up is None and batch_size <= self._tuning.max_one_block_batch:
+            load("train_in_one_block")((1,), row_threads, (packed_rows, step, n_rows, batch_size))
             return loss
+        claim, gradient, update = map(load, ("claim", "gradient", "update"))
         claiming = self._per_entry(rows, batch_size)
-        updating = self._flat(n_slots * layout.width // QUAD)
+        updating = self._flat(n_slots * count_quads(layout))
         n_blocks = min(batch_size, self._tuning.train.count_blocks(self._n_sms, *row_threads))
         n_partials = np.int32(n_blocks)
         for first in range(0, n_rows, batch_size):
             n_batch_rows = min(batch_size, n_rows - first)
-            claim(*claiming, (packed_rows, step, first, n_batch_rows))
-            gradient((n_blocks,), row_threads, (packed_rows, step, first, n_batch_rows))
+            batch, scores = (packed_rows, step, first, n_batch_rows), None
+            if add_up:
+                scores = add_up(self.score(weights, rows, order[first : first + n_batch_rows]))
+            claim(*claiming, batch)
+            gradient((n_blocks,), row_threads, batch if scores is None else (*batch, scores))
             update(*updating, (step, n_partials, n_batch_rows))
         return loss
 

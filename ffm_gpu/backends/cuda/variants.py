@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ffm_gpu.backends.contract import QUAD, Layout
+from ffm_gpu.backends.shards import ShardLayout
 
 _MAX_SM_BLOCKS = 32
 
@@ -54,20 +55,30 @@ def define_training(
 def _define(
     layout: Layout, sparse: bool, deterministic: bool, tuning: Tuning, row: RowTuning
 ) -> dict[str, int]:
-    vector_quads = layout.stride // QUAD
+    shard = layout if isinstance(layout, ShardLayout) else ShardLayout.of(layout, 1, 1)
+    vector_quads = ceil_div(layout.stride, QUAD)
+    # A sparse row's pieces number the fields that it has, and so cannot go by groups.
+    n_groups, n_fields = (1, layout.n_fields) if sparse else (shard.n_groups, shard.group_size)
     # A tile's side should be 64 bytes, but with few fields large tiles would be mostly empty.
-    tile = 4 if vector_quads == 1 and layout.n_fields > 12 else 2 if vector_quads < 4 else 1
-    tile_rows = ceil_div(layout.n_fields, tile)
-    n_pieces = tile_rows * (tile_rows + 1) // 2 * tile * tile * vector_quads
+    tile = 4 if vector_quads == 1 and n_fields > 12 else 2 if vector_quads < 4 else 1
+    tile_rows = ceil_div(n_fields, tile)
+    n_own_partners = sum(2 * group % n_groups == shard.turn % n_groups for group in range(n_groups))
+    n_tiles = (n_groups * tile_rows + n_own_partners) * tile_rows // 2
+    n_pieces = n_tiles * tile * tile * vector_quads
     # A sparse piece loops over entries, which gives it loads enough in flight.
     most_kept = 1 if sparse else row.kept_pieces
     threads = min(ceil_div(n_pieces, most_kept * WARP) * WARP, row.max_threads)
     # Which feature becomes a favourite is a race, and so is the rounding that follows from it.
-    favourites_fit = 4 * layout.n_fields * layout.width <= tuning.favourite_bytes
+    favourites_fit = 4 * QUAD * layout.n_fields * count_quads(layout) <= tuning.favourite_bytes
     return {
         "N_FIELDS": layout.n_fields,
         "VECTOR_QUADS": vector_quads,
-        "RECORD_QUADS": layout.width // QUAD,
+        "RECORD_QUADS": count_quads(layout),
+        "STORED_LANES": min(layout.stride, QUAD),
+        "IS_SHARD": int(shard is layout),
+        "N_GROUPS": shard.n_groups,
+        "TURN": shard.turn,
+        "HOLDS_LINEAR": int(shard.holds_linear),
         "TILE": tile,
         "SPARSE": int(sparse),
         "DETERMINISTIC": int(deterministic),
@@ -80,6 +91,11 @@ def _define(
         "SAMPLE_ROWS": tuning.sample_rows,
         "FLAT_THREADS": FLAT_THREADS,
     }
+
+
+def count_quads(layout: Layout) -> int:
+    """In a record. Where a shard's vectors are shorter than a quad, each counts as one."""
+    return layout.width // min(layout.stride, QUAD)
 
 
 def ceil_div(size: int, part: int) -> int:

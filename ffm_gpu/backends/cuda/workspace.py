@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
+from ffm_gpu.backends.contract import QUAD, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.cuda.kernels import pack
-from ffm_gpu.backends.cuda.variants import Tuning
+from ffm_gpu.backends.cuda.variants import Tuning, count_quads
 from ffm_gpu.rows import Rows
 
 _FEWEST_HOT_USES = 32
@@ -27,10 +27,11 @@ class Workspace:
     ) -> None:
         self.layout, self.n_slots, self._sample_rows = layout, n_slots, tuning.sample_rows
         sum_type = np.dtype(np.float64 if exact else np.float32)
-        hot_feature_bytes = tuning.hot_copies * layout.width * sum_type.itemsize
+        width = QUAD * count_quads(layout)
+        hot_feature_bytes = tuning.hot_copies * width * sum_type.itemsize
         self._max_hot = tuning.hot_bytes // hot_feature_bytes
         n_copies = self._max_hot * tuning.hot_copies
-        self._slots = xp.zeros((n_slots + n_copies, layout.width), dtype=sum_type)
+        self._slots = xp.zeros((n_slots + n_copies, width), dtype=sum_type)
         self._owners = xp.empty(n_slots, dtype=np.int32)
         self._claims = xp.zeros((layout.n_features, 4), dtype=np.int32)
         self._counters = xp.zeros(3, dtype=np.int32)

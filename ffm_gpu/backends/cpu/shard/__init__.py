@@ -4,6 +4,7 @@
     tiles       the terms between fields, for vectors that divide a cache line
     pairs       the same, pair by pair, for longer vectors and thin rows
     scoring     a row's part of the score
+    bookings    each entry's slot, settled ahead of the rows
     learning    the gradient, given the whole score
 
 Slots, updates and threads are those of a whole model.

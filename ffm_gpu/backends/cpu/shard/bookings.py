@@ -7,17 +7,17 @@ cache, and leaves a *booking* for each entry that the rows then read in order.
 
 from ffm_gpu.backends.cpu.ledger import BIAS, HOLES, Ledger
 from ffm_gpu.backends.cpu.lookahead import MAX_ENTRIES, Lookahead, Wanted
-from ffm_gpu.backends.cpu.native import Floats, Ints, Longs, Records, compiled
+from ffm_gpu.backends.cpu.native import Floats, Ints, Longs, compiled
 from ffm_gpu.backends.cpu.slots import WHOLE, clear_slot
 from ffm_gpu.backends.cpu.update import Step, update_record
-from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_span
+from ffm_gpu.backends.cpu.views import Data, Model, get_span
 
 # A booking is the number of a slot, followed by these two bits.
 _IS_LAST = 1  # No later entry of the batch has the feature.
 _IS_COLD = 2  # Its record and its slot are unlikely to be in the cache.
 _N_FLAGS = 2
 
-_WARM_USES = 64
+_WARM_USES = 64  # in a share, which keep a feature in the cache
 
 
 @compiled
@@ -25,6 +25,7 @@ def book_share(
     model: Model, data: Data, ledger: Ledger, order: Longs, start: int, stop: int
 ) -> None:
     """Turn `ledger.accounts` into bookings. A slot is zeros when its account takes it."""
+    # Two arrays that are idle until the end of this pass lend their room.
     by_account, returned, accounts = ledger.masks, ledger.due, ledger.accounts
     by_account[HOLES], n_issued, n_returned, newest = 0, 1, 0, BIAS
     for place in range(start, stop):

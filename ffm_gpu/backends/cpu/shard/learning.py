@@ -124,8 +124,8 @@ def _scatter_entries(
 ) -> None:
     """Give each entry its L2 and, in a crowded field, its part of the pool's gradient."""
     start, partner = extent.start, -1
-    for index in range(extent.n_fields):
-        place = pools.fields[index]
+    while start < extent.stop:
+        place = shard.places[data.fields[start]]
         if partner != shard.partners[place // shard.span]:
             partner = shard.partners[place // shard.span]
             for member in range(model.tail // model.stride):

@@ -23,7 +23,7 @@ class Shard(NamedTuple):
 
     places: Ints  # by field
     partners: Ints  # by group: the first place of its partner
-    gap: Floats  # ones, but for one vector of zeros at its start; it reaches a record each way
+    gap: Floats  # a vector of zeros, with a line of ones on either side
     n_fields: int
     n_groups: int
     group_size: int
@@ -38,7 +38,7 @@ def view_shard(layout: ShardLayout) -> Shard:
     span = -(-layout.group_size // per_line) * per_line
     groups, members = np.divmod(np.arange(layout.n_fields, dtype=np.int32), layout.group_size)
     partners = (layout.turn - np.arange(layout.n_groups, dtype=np.int32)) % layout.n_groups
-    gap = np.ones(2 * layout.width, dtype=np.float32)[layout.width :]
+    gap = np.ones(2 * LINE + layout.stride, dtype=np.float32)[LINE:]
     gap[: layout.stride] = 0
     sizes = layout.n_fields, layout.n_groups, layout.group_size, layout.n_groups * span, span
     return Shard(groups * span + members, partners * span, gap, *sizes, layout.holds_linear)
@@ -46,7 +46,7 @@ def view_shard(layout: ShardLayout) -> Shard:
 
 @compiled
 def pool_row(model: Model, shard: Shard, data: Data, pools: Pools, row: int) -> Extent:
-    """Fill `pools` from the entries of one row. `pools.fields` lists places."""
+    """Fill `pools` from the entries of one row. `pools.fields` waits for `list_fields`."""
     start, stop = get_span(data, row)
     if data.offsets:
         return _pool_sparse(model, shard, data, pools, start, stop)
@@ -55,7 +55,7 @@ def pool_row(model: Model, shard: Shard, data: Data, pools: Pools, row: int) -> 
         place, size = shard.places[first], min(group_size, shard.n_fields - first)
         features = data.features + (start + first)
         records, scales, counts = pools.records + place, pools.scales + place, pools.counts + place
-        # Loops of their own, which the compiler vectorises.
+        # Each has a loop of its own, which the compiler vectorises. A hole reads any record.
         for member in range(size):
             records[member] = get_record(model, max(features[member], 0))
         for member in range(size):
@@ -68,6 +68,7 @@ def pool_row(model: Model, shard: Shard, data: Data, pools: Pools, row: int) -> 
 
 @compiled
 def list_fields(shard: Shard, pools: Pools) -> None:
+    """Put the places of the present fields in `pools.fields`."""
     n_fields = 0
     for place in range(shard.n_places):
         pools.fields[n_fields] = place
@@ -92,7 +93,6 @@ def _pool_sparse(
         if pools.counts[place] == 0:
             pools.records[place] = get_record(model, data.features[entry])
             pools.scales[place] = data.values[entry]
-            pools.fields[n_fields] = place
             n_fields += 1
         elif pools.counts[place] == 1:
             pools.crowds[n_crowds] = entry - 1

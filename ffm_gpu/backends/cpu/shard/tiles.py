@@ -2,6 +2,7 @@
 
 A cache line then holds a record's vectors for a *block* of `n` fields. The partners of one block's
 vectors for another are a tile of the other's records: `n` lines, transposed in registers.
+With each line that they read, the loops fetch that line of the wanted record of the same place.
 """
 
 from typing import Any
@@ -91,8 +92,7 @@ def scatter_tiles(
 @compiled
 def _scatter(job: Any, n: int) -> None:
     model, shard, pools, targets, slope, l2, wanted = job
-    n_places = shard.n_places
-    fetch_records(wanted, n_places, wanted.n_records, model.width)
+    fetch_records(wanted, shard.n_places, wanted.n_records, model.width)
     for group in range(shard.n_groups):
         first, partner = group * shard.span, shard.partners[group]
         for block in range(first, first + shard.span, n):
