@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ffm_gpu import growth, metrics
+from ffm_gpu import metrics
 from ffm_gpu.arrays import Array, move
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder, storage
@@ -23,6 +23,7 @@ from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.atomic import PathLike
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
+from ffm_gpu.growth import Renumbering
 from ffm_gpu.labels import Classes
 from ffm_gpu.model import FFM
 from ffm_gpu.objective import sigmoid
@@ -99,32 +100,30 @@ class Predictor:
     ) -> None:
         """Admit the new values of `train`, and train on. Bad input changes nothing."""
         plan, model, classes = Plan.of(params, n_epochs), self.model, self.classes
-        state = replace(model._state, settings=plan.revise(model.settings, self.params))
+        settings = plan.revise(model.settings, self.params)
         blocks = TrainingBlocks(train, classes, finds_classes=False)
         encoder: Encoder | FieldMap
+        renumbering: Renumbering | None = None
         if isinstance(self.encoder, FieldMap):
-            encoder, parents = self.encoder.widen(plan.params.get("fields")), None
-            n_rows = blocks.count_rows()
+            encoder, n_rows = self.encoder.widen(plan.params.get("fields")), blocks.count_rows()
         else:
-            encoder, n_rows, new_ids, *lineage = grow(self.encoder, blocks, train.budget)
-            state, parents = growth.renumber(state, new_ids), (lineage[0], lineage[1])
+            encoder, n_rows, renumbering = grow(self.encoder, blocks, train.budget)
         share = self.positive_share or blocks.positive_share
         weights = plan.weigh_classes(classes, share)
-        data = encode_samples(train, encoder, classes, weights, Draw(n_rows, state.seed))
+        data = encode_samples(train, encoder, classes, weights, Draw(n_rows, model._state.seed))
         eval_set = encode_samples(valid, encoder, classes, weights) if valid else None
-        with model._backend.activate():
-            state = growth.admit(state, model._backend, data, parents)
 
-        before, old_state, old_history = replace(self), model._state, model.history
+        before, old_settings, old_history = replace(self), model.settings, model.history
         try:
-            self.encoder, self.params, model._state = encoder, plan.params, state
+            self.encoder, self.params, model._state.settings = encoder, plan.params, settings
             self.positive_share = plan.keep_share(share)
             on_start(self)
-            model.fit(data, eval_set=eval_set, **plan.fit_options(self.attachment))
+            options = plan.fit_options(self.attachment)
+            model.fit(data, eval_set=eval_set, grow=renumbering or True, **options)
         finally:
             if model.history is old_history:  # The model has not taken up the new rows.
                 vars(self).update(vars(before))
-                model._state = old_state
+                model._state.settings = old_settings
 
     @property
     def takes_matrices(self) -> bool:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,22 +16,17 @@ from ffm_gpu.encoding.roles import has_long_ids
 from ffm_gpu.encoding.spill import Spill
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.encoding.tally import Tally, Votes
+from ffm_gpu.growth import Renumbering
 from ffm_gpu.settings import MAX_FEATURES, check_integer
 from ffm_gpu.streaming import Budget
 
 
-class Growth(NamedTuple):
-    """A grown encoder. The arrays hold its features."""
+def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder, int, Renumbering]:
+    """The grown encoder, the count of rows, and how the features have changed.
 
-    encoder: Encoder
-    n_rows: int  # that it has grown on
-    new_ids: Array  # of each old feature; they rise
-    children: Array  # the admitted values
-    parents: Array  # what stood for each until now: its field's rare feature, or its bin
-
-
-def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> Growth:
-    """Roles, fields and bins stay as they are, and so does `old`."""
+    An admitted value's parent is its field's rare feature, or its bin. Roles, fields and bins stay
+    as they are, and so does `old`.
+    """
     surveys: dict[str, _LaterSurvey] = {}
 
     def plan(table: Table) -> dict[str, Survey]:
@@ -51,7 +45,7 @@ def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> Growth:
         is_child[stop - len(after.known) : stop] = before.known.find(after.known.keys) == ABSENT
         parents.append(start + slots)  # The slots before the known keys keep their places.
     new_ids, children = np.flatnonzero(~is_child), np.flatnonzero(is_child)
-    return Growth(new, n_rows, new_ids, children, np.concatenate(parents))
+    return new, n_rows, Renumbering(new_ids, children, np.concatenate(parents))
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ class TableFiles:
 def _read_parquet(source: str, path: str, block_bytes: int) -> Iterator[Table]:
     from pyarrow import parquet
 
-    # By default Arrow would hold a whole row group, which may be the whole file.
+    # By default Arrow would hold a whole row group, which may be the whole file; and each of its
+    # threads would keep memory of its own.
     with pa.OSFile(path) as stream:
         file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema = file.schema_arrow
