@@ -73,7 +73,7 @@ __device__ __forceinline__ bool find_piece(int index, int n_fields, Piece& piece
 // The same for all N_FIELDS fields, where only partners pair. The groups lie on a circle, mirrored
 // at TURN / 2: first come the squares between two groups, then any that are their own partners.
 constexpr int N_SQUARES = (N_GROUPS - 1 + TURN % 2) / 2;
-constexpr int SIDE = count_tile_rows(GROUP_SIZE);
+constexpr int SIDE = N_SQUARES ? count_tile_rows(GROUP_SIZE) : 1;
 constexpr int SQUARE_PIECES = SIDE * SIDE * TILE * TILE * VECTOR_QUADS;
 constexpr int OWN_PIECES = count_pieces(GROUP_SIZE);
 constexpr int GRID_PIECES = N_SQUARES * SQUARE_PIECES + (N_GROUPS - 2 * N_SQUARES) * OWN_PIECES;
