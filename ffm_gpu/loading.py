@@ -37,7 +37,7 @@ def load(
     learning_rate, l2 : float, optional
         To train on from libffm's or xLearn's model with other than their defaults, 0.2 and 2e-5.
     """
-    stated = {"normalize": normalize, "learning_rate": learning_rate, "l2": l2}
+    stated: dict[str, Any] = {"normalize": normalize, "learning_rate": learning_rate, "l2": l2}
     saved = read_saved(path, device, n_jobs, deterministic, **stated)
     if isinstance(saved, FFM):
         return saved
@@ -48,11 +48,17 @@ def load(
 
 
 def read_saved(
-    path: PathLike, device: str, n_jobs: int | None, deterministic: bool = False, **stated: Any
+    path: PathLike,
+    device: str,
+    n_jobs: int | None,
+    deterministic: bool = False,
+    *,
+    only_scores: bool = False,
+    **stated: Any,
 ) -> "FFM | Predictor":
     """Like `load`, but with no estimator around a predictor."""
     stated = {name: value for name, value in stated.items() if value is not None}
-    read = partial(read_any_state, path, stated=stated)
+    read = partial(read_any_state, path, stated=stated, only_scores=only_scores)
     model, attachment = read_model(read, device, n_jobs, deterministic)
     if attachment is None:
         return model

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ffm_gpu import DataError
-from ffm_gpu.metrics import auc, log_loss, measure, ratio, rmse
+from ffm_gpu.metrics import Tally, auc, log_loss, measure, ratio, rmse
 
 
 def test_log_loss():
@@ -42,3 +42,17 @@ def test_what_cannot_be_measured_is_refused():
         rmse([1, np.nan], [1, 1])
     with pytest.raises(DataError, match="weight of 0 or more"):
         rmse([1, 2], [1, 1], [2, -1])
+
+
+@pytest.mark.parametrize("are_classes", [True, False])
+@pytest.mark.parametrize("n_rows", [100, 300_000])
+def test_a_tally_of_blocks_gives_the_measures_of_the_whole(are_classes, n_rows):
+    rng = np.random.default_rng(0)
+    predictions, weights = rng.beta(1, 9, n_rows), rng.integers(3, size=n_rows)
+    predictions[:2] = 0, 1
+    labels = (rng.random(n_rows) < predictions).astype(float)
+    tally = Tally(are_classes)
+    for rows in [[], [weights.argmin()], *np.array_split(np.arange(n_rows), 7)]:
+        tally.add(labels[rows], predictions[rows], weights[rows])
+    expected = measure(labels, predictions, weights, are_classes)
+    assert tally.measures() == pytest.approx(expected, rel=1e-6)

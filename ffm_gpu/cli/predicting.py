@@ -23,7 +23,9 @@ _FEWEST_ROWS_TO_JUDGE = 50
 def predict(options: Namespace) -> None:
     options.test = open_files(options.test, options)
     check_output(options.output, *options.test.paths, options.model, is_model=False)
-    saved = read_saved(options.model, options.device, options.n_jobs, normalize=options.norm)
+    saved = read_saved(
+        options.model, options.device, options.n_jobs, only_scores=True, normalize=options.norm
+    )
     with writing_numbers(options.output, options.n_jobs) as write:
         if isinstance(saved, FFM) or saved.takes_matrices:
             with expecting_text_to_score(options.test.paths, options):

@@ -115,7 +115,7 @@ def _plan_epochs(options: Namespace) -> dict[str, Any]:
 
 def _read_start(options: Namespace) -> Saved:
     """The model of `--from`. Flags may repeat its settings, so that one script serves every day."""
-    flags, stated = pick(options, MODEL_FLAGS | TABLE_FLAGS), {}
+    flags, stated = pick(options, MODEL_FLAGS | TABLE_FLAGS), dict[str, Any]()
     if (writer := detect_writer(options.start)) != "ffm_gpu":  # A peer's file lacks these.
         stated = {name: flags.get(name) for name in ("learning_rate", "l2")}
         stated |= {"normalize": flags.get("normalize", True)} if writer == "xLearn" else {}

@@ -45,12 +45,12 @@ def detect_writer(path: PathLike) -> Writer:
 
 
 def read_any_state(
-    path: PathLike, backend: Backend, stated: Mapping[str, Any]
+    path: PathLike, backend: Backend, stated: Mapping[str, Any], only_scores: bool = False
 ) -> tuple[State, Attachment | None]:
     """`stated` gives settings that a peer's file lacks. They may not contradict a file."""
     writer = detect_writer(path)
     if writer == "ffm_gpu":
-        state, attachment = read_state(path, backend)
+        state, attachment = read_state(path, backend, only_scores)
     else:
         read = libffm.read if writer == "libffm" else xlearn.read
         try:

@@ -12,7 +12,7 @@ from ffm_gpu.arrays import Array, move, namespace
 from ffm_gpu.backends.contract import Backend, Layout, Weights
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.formats.atomic import PathLike, naming_failures, replacing
-from ffm_gpu.formats.tensors import map_tensors, write_tensors
+from ffm_gpu.formats.tensors import map_tensors, release_pages, write_tensors
 from ffm_gpu.objective import Scale
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import Origin, State, check_memory
@@ -61,6 +61,7 @@ class MappedModel:
         """Read the weights. Raises ValueError on a fault."""
         for block in _cut_into_blocks(self.state.weights.layout.shape):
             _find_largest(self.read_records(block))
+            release_pages(self.state.weights.table)
 
     def read_records(self, block: slice) -> Array:
         """Some rows of the table that the backends compute on."""
@@ -124,17 +125,23 @@ def _to_plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else str(value)
 
 
-def read_state(path: PathLike, backend: Backend) -> tuple[State, Attachment | None]:
-    """A checked copy of the file's contents, on the backend's device."""
+def read_state(
+    path: PathLike, backend: Backend, only_scores: bool = False
+) -> tuple[State, Attachment | None]:
+    """A checked copy of the file's contents, on the backend's device.
+
+    A model that `only_scores` is spared the optimiser's state.
+    """
     mapped = map_model(path)
     state, attachment = mapped.state, mapped.attachment
-    layout, squares = state.weights.layout, state.weights.squares
+    layout, squares = state.weights.layout, None if only_scores else state.weights.squares
     check_memory(backend, layout, 1 if squares is None else 2, "The model")
     weights = Weights(layout, backend.zeros(layout.shape))
     if squares is not None:
         weights.squares = place_table(squares, backend.zeros(layout.shape))
     for block in _cut_into_blocks(layout.shape):
         weights.table[block] = move(mapped.read_records(block), backend.xp)
+        release_pages(state.weights.table)
     with refusing_faults(path):
         mapped.check_ids()
         state = replace(state, weights=weights, largest_given=_find_largest(weights.table))
@@ -153,6 +160,7 @@ def place_table(mapped: Array, target: Array) -> Array:
         raise ValueError(f"a table has the shape {mapped.shape}, not {target.shape}")
     for block in _cut_into_blocks(target.shape):
         target[block] = move(mapped[block], namespace(target))
+        release_pages(mapped)
     return target
 
 

@@ -48,6 +48,14 @@ def write_tensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str
                 file.write(move(tensor[start : start + size], np).ravel().data)
 
 
+def release_pages(tensor: Array) -> None:
+    """Let go of what has been read of a tensor's file, so that a copy of it is not held twice."""
+    while isinstance(tensor, np.ndarray):
+        tensor = tensor.base
+    if isinstance(tensor, memoryview) and hasattr(tensor.obj, "madvise"):
+        tensor.obj.madvise(mmap.MADV_DONTNEED)
+
+
 def map_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
     """Read-only views of the tensors, and the metadata. Only the header is read.
 

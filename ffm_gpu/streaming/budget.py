@@ -41,7 +41,7 @@ class Budget:
 
     @property
     def window_bytes(self) -> int:
-        """Up to three windows are alive at once."""
+        """Training and validation each hold one in use, and one on its way."""
         return min(self.n_bytes // 8, _LARGEST_WINDOW)
 
     @property

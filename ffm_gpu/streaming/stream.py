@@ -18,7 +18,7 @@ from ffm_gpu.dataset import Dataset
 from ffm_gpu.feeds import Split, Window
 from ffm_gpu.streaming.budget import Budget
 from ffm_gpu.streaming.spool import Spool
-from ffm_gpu.streaming.transfer import open_loader
+from ffm_gpu.streaming.transfer import Loader, open_loader
 from ffm_gpu.threads import map_ahead
 
 _FEWEST_STRATA = 256  # In a file sorted by label, a window's share of positives is off by 1/256.
@@ -43,6 +43,7 @@ class Stream:
         self._spool = Spool(budget)
         self._present = np.zeros(n_features + 1, dtype=bool)  # HOLE lands in the extra cell.
         self._total_weight = 0.0
+        self._load: Loader | None = None
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -71,7 +72,7 @@ class Stream:
         self, backend: Backend, key: int | None, n_done: int = 0
     ) -> Generator[Window, None, None]:
         """A thread fetches each window while the one before it is in use."""
-        load = open_loader(self._spool, backend)
+        load = self._load = self._load or open_loader(self._spool, backend)
         wanted = (runs for runs in self._choose_runs(key) if runs.end > max(runs.first_row, n_done))
         loaded = map_ahead(lambda runs: (runs, load(runs.starts, runs.stops)), wanted, 1, n_ahead=1)
         with closing(loaded):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count, cycle
 from typing import Any
 
 import numpy as np
@@ -9,38 +10,40 @@ import numpy as np
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Backend
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.streaming.forms import Allocate
 from ffm_gpu.streaming.spool import Spool
 from ffm_gpu.threads import count_threads
+
+Loader = Callable[[Array, Array], Dataset]
+"""Gives the rows from each start up to its stop. They last until the next call but one."""
 
 _MOST_READERS = 8  # One thread copies from the page cache more slowly than a GPU trains.
 
 
-def open_loader(spool: Spool, backend: Backend) -> Callable[[Array, Array], Dataset]:
-    """A function from the starts and stops of runs to their rows. Call this on the active device.
+def open_loader(spool: Spool, backend: Backend) -> Loader:
+    """Call this with the backend's device active.
 
     For a GPU, the rows are read straight into pinned memory, and sent on a stream of their own,
     beside the kernels. Their device memory belongs to that stream, so let no kernel outlive them.
     """
     if backend.xp is np:
-        return partial(spool.read, empty=np.empty, n_threads=1)
+        turns = cycle([_Buffers(partial(np.empty, dtype=np.uint8)) for _ in range(2)])
+        return lambda starts, stops: spool.read(starts, stops, next(turns).reuse(), n_threads=1)
+
     cupy, n_threads = backend.xp, min(_MOST_READERS, count_threads(None))
-    index, stream = cupy.cuda.Device().id, _get_copy_stream(backend.xp, backend.device)
+    index, stream = cupy.cuda.Device().id, _get_copy_stream(cupy, backend.device)
+    pinned = _Buffers(cupy.cuda.alloc_pinned_memory)
 
-    def pin(size: int, dtype: Any) -> Array:
-        memory = cupy.cuda.alloc_pinned_memory(max(1, size * np.dtype(dtype).itemsize))
-        return np.frombuffer(memory, dtype, size)
-
-    def send(pinned: Array) -> Array:
-        resident = cupy.empty(pinned.shape, dtype=pinned.dtype)
-        resident.set(pinned, stream)
+    def send(array: Array) -> Array:
+        resident = cupy.empty(array.shape, dtype=array.dtype)
+        resident.set(array, stream)
         return resident
 
     def load(starts: Array, stops: Array) -> Dataset:
         with cupy.cuda.Device(index), stream:
-            on_host = spool.read(starts, stops, pin, n_threads)
-            on_device = on_host.converted(send)
+            block = spool.read(starts, stops, pinned.reuse(), n_threads).converted(send)
             stream.synchronize()
-        return on_device
+        return block
 
     return load
 
@@ -49,3 +52,23 @@ def open_loader(spool: Spool, backend: Backend) -> Callable[[Array, Array], Data
 def _get_copy_stream(cupy: Any, device: str) -> Any:
     """One for each device, because CuPy keeps freed memory for the stream that it was made on."""
     return cupy.cuda.Stream(non_blocking=True)
+
+
+class _Buffers:
+    """The arrays of one window after another, in the same memory. Fresh ones would scatter it."""
+
+    def __init__(self, allocate_bytes: Callable[[int], Any]) -> None:
+        self._allocate_bytes = allocate_bytes
+        self._buffers: dict[int, Array] = {}
+
+    def reuse(self) -> Allocate:
+        places = count()
+
+        def allocate(size: int, dtype: Any) -> Array:
+            place, n_bytes = next(places), size * np.dtype(dtype).itemsize
+            if place not in self._buffers or len(self._buffers[place]) < n_bytes:
+                room = n_bytes + n_bytes // 32 + 1  # Windows differ a little.
+                self._buffers[place] = np.frombuffer(self._allocate_bytes(room), np.uint8, room)
+            return self._buffers[place][:n_bytes].view(dtype)
+
+        return allocate

@@ -14,7 +14,7 @@ from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.contract import Targets
 from ffm_gpu.feeds import Split
 from ffm_gpu.flights import load_flights
-from ffm_gpu.formats.libffm import blocks, reader
+from ffm_gpu.formats.libffm import blocks, reader, slabs
 from ffm_gpu.metrics import log_loss
 from ffm_gpu.streaming import Budget, Spool, slices
 from ffm_gpu.streaming.joining import join
@@ -209,6 +209,7 @@ def test_a_late_fault_is_placed_and_changes_nothing(tmp_path, line, message):
 
 def test_memory_does_not_follow_the_rows(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 2**15)
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 2**17)
 
     def measure_peak(n_rows):
         write_libffm(click_data(n_rows), "rows.ffm")

@@ -18,7 +18,7 @@ class Slabs:
     """
 
     def __init__(self, most_bytes: int) -> None:
-        self._slab_bytes = min(_SLAB_BYTES, most_bytes)
+        self._most_bytes = most_bytes
         self._lock = threading.Lock()
         self._free = np.empty(0, dtype=np.uint8)
 
@@ -30,7 +30,8 @@ class Slabs:
         size = array.size * dtype.itemsize
         with self._lock:
             if len(self._free) < size:
-                self._free = np.empty(max(size, self._slab_bytes), dtype=np.uint8)
+                slab = np.empty(max(size, _SLAB_BYTES), dtype=np.uint8)
+                self._free = slab[: max(size, self._most_bytes)]  # Untouched pages cost nothing.
             room, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         copy = room.view(dtype).reshape(array.shape)
         copy[...] = array
