@@ -20,6 +20,7 @@ from ffm_gpu.backends.cuda.kernels import hash_sources
 STAGES = {  # The function that measures, and its limit in seconds.
     "criteo": ("headline:measure_criteo", 90),
     "tests": ("checks:run_tests", 180),
+    "streaming": ("streaming:measure", 60),
     "sanitizer": ("checks:sanitize", 90),
     "ceilings": ("ceilings:measure", 30),
     "sweep": ("sweep:measure", 90),

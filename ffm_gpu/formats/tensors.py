@@ -6,6 +6,7 @@ The library of that name offers neither: it orders tensors by type, and copies w
 import json
 import math
 import mmap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ def release_pages(tensor: Array) -> None:
     while isinstance(tensor, np.ndarray):
         tensor = tensor.base
     if isinstance(tensor, memoryview) and hasattr(tensor.obj, "madvise"):
-        tensor.obj.madvise(mmap.MADV_DONTNEED)
+        with suppress(OSError):  # Locked pages stay.
+            tensor.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def map_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
