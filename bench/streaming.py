@@ -1,11 +1,13 @@
 """Streamed against resident training: `python -m bench.streaming [--out FILE]`.
 
 Speed compares epochs on the same rows, in turns. Memory and time follow `ffm-gpu` as a whole, on a
-file and on ten copies of it, so that the rows grow tenfold and the model does not.
+file and on ten copies of it, so that the rows grow tenfold and the model does not. libffm and
+xLearn are timed too if their programs are on PATH.
 """
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -17,6 +19,7 @@ from bench import process
 from bench.workloads import WORKLOADS
 from ffm_gpu import FFM, Dataset, Files, write_libffm
 from ffm_gpu.streaming import Budget, Spool
+from ffm_gpu.threads import count_threads
 
 _SPEED_WORKLOADS = ("ctr-39", "fields-10", "real-missing", "entries-300")
 _N_TURNS = 3
@@ -56,12 +59,28 @@ def follow_commands(folder: Path, n_copies: int, size: str, device: str) -> dict
         "train": ["train", "-t", 1, *flags, *files, "model"],
         "predict": ["predict", *flags, *files, "model", "out.txt"],
     }
-    results = {}
-    for name, words in commands.items():
-        command = [sys.executable, "-m", "ffm_gpu", *words]
-        transcript = process.run(command, folder, time.time() + 3600).checked()
-        results[name] = {"seconds": round(transcript.seconds, 2), "mb": round(transcript.peak_mb)}
+    program = [sys.executable, "-m", "ffm_gpu"]
+    results = {name: _follow([*program, *words], folder) for name, words in commands.items()}
     return results | {"model_mb": round((folder / "model").stat().st_size / 1e6)}
+
+
+def follow_peers(folder: Path) -> dict[str, object]:
+    """One epoch from the same text, as each peer runs on data that it does not hold."""
+    threads = count_threads(None)
+    commands = {
+        "libffm": ["ffm-train", "-t", 1, "-s", threads, "train.ffm", "model"],
+        "xLearn": ["xlearn_train", "train.ffm", "-s", 2, "-e", 1, "-nthread", threads, "--disk"],
+    }
+    results: dict[str, object] = {}
+    for name, (program, *words) in commands.items():
+        found = shutil.which(program)
+        results[name] = _follow([found, *words], folder) if found else "absent"
+    return results
+
+
+def _follow(command: list[object], folder: Path) -> dict[str, float]:
+    transcript = process.run(command, folder, time.time() + 3600).checked()
+    return {"seconds": round(transcript.seconds, 2), "mb": round(transcript.peak_mb)}
 
 
 def measure(n_rows: int, size: str, device: str) -> dict[str, object]:
@@ -78,6 +97,7 @@ def measure(n_rows: int, size: str, device: str) -> dict[str, object]:
         results["loss"] = compare_orders(train, valid, folder, size)
         for n_copies in (1, _COPIES):
             results[f"{n_copies}x rows"] = follow_commands(folder, n_copies, size, device)
+        results["peers, 1x rows"] = follow_peers(folder)
     return results
 
 

@@ -1,7 +1,9 @@
 """Make feeds of a model's input: prepare the rows once, and set a share of them aside."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from operator import call
 
 from ffm_gpu.arrays import move
 from ffm_gpu.backends.contract import Backend
@@ -14,6 +16,7 @@ from ffm_gpu.state import State
 from ffm_gpu.streaming import Source
 from ffm_gpu.streaming.slices import slice_if_needed
 from ffm_gpu.streaming.stream import Stream
+from ffm_gpu.threads import map_ahead
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,17 @@ class Supply:
 
         if isinstance(self.data, Dataset):
             return divide_block(self.data, 0, 0)
-        rest, held = (Stream(self.data.budget, state.weights.layout.n_features) for _ in range(2))
-        for number, block in enumerate(self.data.blocks()):
-            splits = divide_block(block, number, len(rest) + len(held))
-            for stream, split in zip((rest, held), splits, strict=True):
-                stream.append(split)
+        n_features = state.weights.layout.n_features
+        rest, held = (Stream(self.data.budget, n_features, backend.xp) for _ in range(2))
+
+        def gather() -> Iterator[Callable[[], None]]:
+            n_before = 0
+            for number, block in enumerate(self.data.blocks()):
+                splits = divide_block(block, number, n_before)
+                pairs = zip((rest, held), splits, strict=True)
+                yield from (stream.gather(split) for stream, split in pairs if len(split))
+                n_before += len(block)
+
+        for _ in map_ahead(call, gather(), n_threads=1, n_ahead=1):
+            pass
         return rest, held

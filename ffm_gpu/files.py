@@ -89,8 +89,7 @@ class Files:
         return regroup(self._read(n_jobs), self.budget.block_bytes)
 
     def _read(self, n_jobs: int | None) -> Iterator[Dataset]:
-        for path in self.paths:
-            yield from read_blocks(path, count_threads(n_jobs), self.budget.n_bytes)
+        return read_blocks(self.paths, count_threads(n_jobs), self.budget.n_bytes)
 
 
 Data: TypeAlias = Source | Files | PathLike | Sequence[PathLike]

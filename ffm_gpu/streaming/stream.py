@@ -5,13 +5,14 @@ and each stratum into one run for every window. A window takes a random run from
 is then shuffled. So it is a sample of the whole file, however that is sorted, read in long runs.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.arrays import Array, move
+from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Backend, Targets
 from ffm_gpu.backends.counter import mix
 from ffm_gpu.dataset import Dataset
@@ -37,26 +38,25 @@ class _Runs(NamedTuple):
 
 
 class Stream:
-    """Takes prepared rows a block at a time, and is then a `Feed` of them all."""
+    """Is a `Feed` of all the prepared rows that it has been given, a block at a time."""
 
-    def __init__(self, budget: Budget, n_features: int) -> None:
+    def __init__(self, budget: Budget, n_features: int, xp: Any) -> None:
         self._spool = Spool(budget)
-        self._present = np.zeros(n_features + 1, dtype=bool)  # HOLE lands in the extra cell.
+        self._present = xp.zeros(n_features + 1, dtype=bool)  # HOLE lands in the extra cell.
         self._total_weight = 0.0
         self._load: Loader | None = None
 
     def __len__(self) -> int:
         return len(self._spool)
 
-    def append(self, split: Split) -> None:
-        if not len(split):
-            return
-        block = Dataset(split.rows, split.targets.labels, split.targets.weights).moved(np)
+    def gather(self, split: Split) -> Callable[[], None]:
+        """Take these rows in their order. What it gives writes them, and may run on any thread."""
+        block = Dataset(split.rows, split.targets.labels, split.targets.weights)
         if split.members is not None:
-            block = block.take(move(split.members, np))
-        self._spool.append(block)
+            block = block.take(split.members)
         self._present[block.rows.features] = True
         self._total_weight += split.total_weight()
+        return partial(self._spool.append, block.moved(np))
 
     @property
     def entries_per_row(self) -> float:
@@ -66,7 +66,7 @@ class Stream:
         return self._total_weight
 
     def find_features(self, backend: Backend, n_features: int) -> Array:
-        return move(self._present[:n_features], backend.xp)
+        return self._present[:n_features]
 
     def windows(
         self, backend: Backend, key: int | None, n_done: int = 0

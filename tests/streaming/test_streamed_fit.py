@@ -33,9 +33,9 @@ def spool(data, n_bytes=4000):
 
 def stream_numbers(n_rows, n_bytes):
     """Rows whose one feature is their number."""
-    stream = Stream(replace(Budget.of(), n_bytes=n_bytes), n_rows)
+    stream = Stream(replace(Budget.of(), n_bytes=n_bytes), n_rows, np)
     rows = Dataset.from_ids(np.arange(n_rows)[:, None]).rows
-    stream.append(Split(rows, Targets(np.zeros(n_rows, dtype=np.float32))))
+    stream.gather(Split(rows, Targets(np.zeros(n_rows, dtype=np.float32))))()
     return stream
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -41,21 +41,27 @@ def read_libffm(path: PathLike, n_jobs: int | None = None) -> Dataset:
         Names the first bad line, what is wrong with it and the remedy.
     """
     n_threads = count_threads(n_jobs)
-    return join(list(read_blocks(path, n_threads)), n_threads)
+    return join(list(read_blocks([path], n_threads)), n_threads)
 
 
-def read_blocks(path: PathLike, n_threads: int, n_bytes: int = sys.maxsize) -> Iterator[Dataset]:
-    """The file's rows in one or more blocks, parsed within a budget of `n_bytes`.
-
-    They arrive in order, so the first fault is the first bad line.
-    """
-    source, line, first_row = os.fspath(path), 1, 0
+def read_blocks(
+    paths: Iterable[PathLike], n_threads: int, n_bytes: int = sys.maxsize
+) -> Iterator[Dataset]:
+    """Each file's rows in one or more blocks, parsed within a budget of `n_bytes`."""
     n_threads = max(1, min(n_threads, n_bytes // _BYTES_PER_THREAD))
-    with open_blocks(path) as texts:
+    slabs = Slabs(n_bytes // 16)
+    for path in paths:
+        yield from _read_file(os.fspath(path), n_threads, slabs)
+
+
+def _read_file(source: str, n_threads: int, slabs: Slabs) -> Iterator[Dataset]:
+    """Blocks arrive in order, so the first fault is the first bad line."""
+    line, first_row = 1, 0
+    with open_blocks(source) as texts:
         labelled, texts = _starts_with_label(texts)
-        parser = _BlockParser(labelled, Slabs(n_bytes // 16))
+        parse_block = _BlockParser(labelled, slabs).parse
         try:
-            with closing(map_ahead(parser.parse, texts, n_threads)) as results:
+            with closing(map_ahead(parse_block, texts, n_threads)) as results:
                 for rows, labels, n_lines in results:
                     if len(rows):
                         yield Dataset(rows, labels, source=source, first_row=first_row)
