@@ -24,7 +24,11 @@ def is_time(kind: pa.DataType) -> bool:
 def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     """The cells in one piece, with dictionaries decoded and text as `large_string`."""
     if isinstance(cells, pa.ChunkedArray):
-        pieces = [whole(chunk) for chunk in cells.chunks or [pa.nulls(0, cells.type)]]
+        if is_text(cells.type):  # One call for all chunks, of which a file's block has many.
+            cells = cells.cast(pa.large_string())
+        pieces = cells.chunks or [pa.nulls(0, cells.type)]
+        if pa.types.is_dictionary(cells.type):
+            pieces = [whole(piece) for piece in pieces]
         return pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
     if pa.types.is_dictionary(cells.type):
         return whole(cells.dictionary).take(cells.indices)

@@ -29,8 +29,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _BLOCK_ROWS = 50_000  # A block's arrays stay in the cache, and bound the working memory.
-_FEWEST_ROWS_FOR_THREADS = 2**13
-_MOST_THREADS = 8  # In `fit`, each holds a whole column's values.
+_FEWEST_ROWS_FOR_THREADS = 2**14
+_MOST_THREADS = 8  # In `fit`, each holds the values of one column of a block.
 _FEWEST_ROWS_TO_JUDGE = 50
 
 
@@ -199,9 +199,10 @@ class Encoder:
 
     def map(self, task: Callable[[T], U], items: Iterable[T], n_rows: int) -> list[U]:
         """Run `task` on each item, in threads if `n_rows` are enough to pay for them."""
-        if n_rows < _FEWEST_ROWS_FOR_THREADS:
+        n_threads = min(count_threads(self.n_jobs), _MOST_THREADS)
+        if n_rows < _FEWEST_ROWS_FOR_THREADS or n_threads == 1:
             return list(map(task, items))
-        with ThreadPoolExecutor(min(count_threads(self.n_jobs), _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(n_threads) as pool:
             return list(pool.map(task, items))
 
     def _warn_of_words(self, source: str) -> None:

@@ -17,7 +17,7 @@ class Sketch:
     """Numbers and their counts, in memory that grows with the logarithm of their count.
 
     A level that is full passes a thinned copy up to the next one. Each level moves a number's rank
-    by at most 1/2048 of all rows, in whatever order they come, and a billion rows take eight
+    by at most 1/2048 of all rows, in whatever order they come, and a billion rows take ten
     levels. The latest numbers are not thinned, so those that come all at once stay exact.
     """
 

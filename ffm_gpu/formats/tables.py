@@ -23,6 +23,7 @@ _CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in
 # Arrow reads 32 batches of text ahead, so they take an eighth of the budget.
 _TEXT_BATCHES, _SMALLEST_TEXT_BATCH, _LARGEST_TEXT_BATCH = 256, 2**17, 2**23
 _PARQUET_BATCH_CELL_BYTES = 64  # A guess on the safe side; the file tells only encoded sizes.
+_BLOCK_FOR_THREADS = 2**26  # Each thread that decodes Parquet keeps tens of megabytes.
 _BUFFER_BYTES = 2**16
 
 
@@ -120,15 +121,14 @@ class TableFiles:
 def _read_parquet(source: str, path: str, block_bytes: int) -> Iterator[Table]:
     from pyarrow import parquet
 
-    # By default Arrow would hold a whole row group, which may be the whole file; and each of its
-    # threads would keep memory of its own.
+    # By default Arrow would hold a whole row group, which may be the whole file.
     with pa.OSFile(path) as stream:
         file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema = file.schema_arrow
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         unnamed = [name for name in index if str(name).startswith("__index_level_")]
         size = block_bytes // (_PARQUET_BATCH_CELL_BYTES * max(1, len(schema))) + 1
-        batches = file.iter_batches(size, use_threads=False)
+        batches = file.iter_batches(size, use_threads=block_bytes >= _BLOCK_FOR_THREADS)
         if file.metadata.num_rows == 0:
             batches = [pa.Table.from_batches([], schema)]
         for batch in batches:
