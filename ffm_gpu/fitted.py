@@ -1,10 +1,12 @@
 """One view of an `FFM` or a fitted estimator, for the code that explains or exports either."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.backends.contract import Backend
 from ffm_gpu.dataset import Dataset, check_dataset
+from ffm_gpu.files import as_files
 from ffm_gpu.model import FFM
 from ffm_gpu.state import State
 
@@ -68,3 +70,14 @@ class Fitted:
         if self.predictor is None or isinstance(rows, Dataset):
             return check_dataset(rows)
         return self.predictor.encoder.transform(rows)
+
+    def encode_blocks(self, rows: Any) -> Iterable[Dataset]:
+        """Like `encode`, but files are taken too, and read a block at a time."""
+        if (files := as_files(rows)) is None:
+            return [self.encode(rows)]
+        if self.encoder is None:
+            return files.scan(self.backend.n_threads)
+        from ffm_gpu.encoding.census import Block
+        from ffm_gpu.formats.tables import TableFiles
+
+        return self.encoder.transform_blocks(map(Block, TableFiles(files).scan()))

@@ -27,6 +27,9 @@ _FEWEST_ROWS_TO_SPLIT = 50
 _EPOCHS_WITHOUT_VALIDATION = 15
 _MOST_ROWS_TO_REFIT = 500_000  # Beyond it, a tenth more rows is not worth half as much time again.
 _MODERATE = 1e3
+_MOST_DRIFT = (
+    10  # AdaGrad's bounded steps follow targets to about so many times their first spread.
+)
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,15 @@ def fit(
     if checkpoint:
         journal = Journal.open(checkpoint, state, backend, (supply, eval_supply), asdict(schedule))
         start = journal.rewind(state)
-    if start.untouched and start.settings.loss == "squared":
-        start.scale = Scale.of(supply.data, supply.census, centre=start.settings.linear)
+    if start.settings.loss == "squared":
+        start.scale = _choose_scale(start, supply)
     run = _plan_run(start, backend, supply, eval_supply, schedule)
 
     with deferring_interrupts(watcher.interrupt):
-        progress = journal.restore(start, backend) if journal and journal.saved else run.begin()
+        if journal and journal.saved:
+            progress = journal.restore(start, backend)
+        else:
+            progress = run.begin(state.scale)
         vars(state).update(vars(start), untouched=False)
         overseer = Overseer(state, backend, watcher, journal)
         overseer.recall(progress, len(run.train))
@@ -105,8 +111,10 @@ class _Run:
     refits: bool
     present: Array | None  # the features of `train`, for an untouched model
 
-    def begin(self) -> Progress:
+    def begin(self, old_scale: Scale) -> Progress:
         weights, backend, progress = self.start.weights, self.trainer.backend, Progress()
+        if not self.start.untouched and old_scale != self.start.scale:
+            self.start.scale.take_over(weights, old_scale)
         if self.refits:
             progress.tables["start"] = copy_table(backend, weights.table)
             progress.tables["start_squares"] = copy_table(backend, weights.squares)
@@ -140,6 +148,19 @@ class _Run:
         weights.table[self.trainer.backend.xp.flatnonzero(~present)] = 0
         if settings.linear and settings.loss == "logistic":
             weights.layout.bias(weights.table)[...] = self.supply.census.base_logit
+
+
+def _choose_scale(state: State, supply: Supply) -> Scale:
+    """That of the targets; but a trained model keeps its own unless they have outgrown it."""
+    old, census = state.scale, supply.census
+    if not (state.untouched or state.settings.is_automatic):
+        return old
+    new = Scale.of(supply.data, census, centre=state.settings.linear)
+    if state.untouched:
+        return new
+    is_constant = census.lowest == census.highest  # `new.spread` then stands for nothing.
+    distance = math.hypot(0 if is_constant else new.spread, census.mean - old.offset)
+    return Scale(old.offset, distance) if distance > _MOST_DRIFT * old.spread else old
 
 
 def _plan_run(

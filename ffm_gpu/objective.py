@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ffm_gpu.arrays import Array, first, move, namespace
-from ffm_gpu.backends.contract import Backend, Loss, Targets
+from ffm_gpu.backends.contract import Backend, Loss, Targets, Weights
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import DataError
 from ffm_gpu.streaming import Source
@@ -147,6 +147,13 @@ class Scale:
             assert block.labels is not None
             total += _add_up(((block.labels - offset) / reach) ** 2, block.weights)
         return cls(offset, reach * math.sqrt(total / census.mean_weight / census.n_rows) or 1)
+
+    def take_over(self, weights: Weights, old: "Scale") -> None:
+        """Change `weights` in place, so that they give on this scale what they gave on `old`."""
+        assert self.offset == old.offset
+        tail, ratio = weights.layout.tail, old.spread / self.spread
+        weights.table[:, :tail] *= ratio**0.5
+        weights.table[:, tail:] *= ratio
 
     def targets(self, block: Dataset, loss: Loss, weight_unit: float, backend: Backend) -> Targets:
         """Of a block that a `Census` has checked, with its weights divided by `weight_unit`."""

@@ -52,6 +52,7 @@ class Predictor:
     label: str
     params: dict[str, Any]
     positive_share: float | None = None  # of the rows that "balanced" class weights came from
+    weight: str | None = None  # the column that training files had their weights in
 
     @classmethod
     def fit(
@@ -85,6 +86,7 @@ class Predictor:
         loss = "logistic" if is_classifier else "squared"
         model = build(data, **plan.model_settings | {"loss": loss, "random_state": seed})
         predictor = cls(encoder, model, classes, train.label, plan.params, plan.keep_share(share))
+        predictor.weight = train.weight
         on_start(predictor)
         model.fit(data, eval_set=eval_set, **plan.fit_options(predictor.attachment))
         return predictor
@@ -100,6 +102,7 @@ class Predictor:
     ) -> None:
         """Admit the new values of `train`, and train on. Bad input changes nothing."""
         plan, model, classes = Plan.of(params, n_epochs), self.model, self.classes
+        train, valid = train.weighed_by(self.weight), valid and valid.weighed_by(self.weight)
         settings = plan.revise(model.settings, self.params)
         blocks = TrainingBlocks(train, classes, finds_classes=False)
         encoder: Encoder | FieldMap
@@ -116,7 +119,7 @@ class Predictor:
         before, old_settings, old_history = replace(self), model.settings, model.history
         try:
             self.encoder, self.params, model._state.settings = encoder, plan.params, settings
-            self.positive_share = plan.keep_share(share)
+            self.positive_share, self.weight = plan.keep_share(share), train.weight or self.weight
             on_start(self)
             options = plan.fit_options(self.attachment)
             model.fit(data, eval_set=eval_set, grow=renumbering or True, **options)
@@ -187,6 +190,8 @@ class Predictor:
         }
         if self.positive_share:
             header["positive_share"] = self.positive_share
+        if self.weight:
+            header["weight"] = self.weight
         if isinstance(self.encoder, FieldMap):
             tensors = {"column_fields": self.encoder.fields}
         else:
@@ -212,4 +217,5 @@ class Predictor:
         model.history = [Epoch(*line) for line in header["history"]]
         model.best_epoch = header["best_epoch"]
         share = header.get("positive_share")
-        return cls(encoder, model, classes, header["label"], params, share and float(share))
+        label, weight = header["label"], header.get("weight")
+        return cls(encoder, model, classes, label, params, share and float(share), weight)

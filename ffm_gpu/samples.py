@@ -1,7 +1,7 @@
 """Labelled rows that can be gone through again and again, a block at a time."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ffm_gpu.encoding import Encoder
@@ -35,6 +35,13 @@ class Sample:
     def budget(self) -> Budget:
         return Budget.of()
 
+    @property
+    def weight(self) -> None:
+        """Its weights are an array, not a column."""
+
+    def weighed_by(self, column: str | None) -> "Sample":
+        return self
+
     def to_block(self, labels: Any) -> Block:
         return Block.of(self.labels.table, labels, self.weights)._replace(table=self.rows)
 
@@ -56,6 +63,10 @@ class LabelledTables:
         """Rows that are needed only `once` are not kept, however few they are."""
         tables = TableFiles(files).scan() if once else TableFiles(files)
         return cls(tables, label.strip(), weight and weight.strip(), files.budget)
+
+    def weighed_by(self, column: str | None) -> "LabelledTables":
+        """These tables with the weights in `column`, if they have it and name no other."""
+        return self if self.weight else replace(self, weight=column, may_lack_weights=True)
 
     def __iter__(self) -> Iterator[Sample]:
         label, weight, source, n_rows = self.label, self.weight, "X", 0

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ffm_gpu.backends.contract import Backend
 from ffm_gpu.resuming import Journal
@@ -87,21 +88,31 @@ def showing_progress(watcher: Watcher, n_rows: int | None) -> Iterator[Watcher]:
 def deferring_interrupts(interrupt: threading.Event) -> Iterator[None]:
     """Let a first Ctrl-C only set `interrupt`, so that no change of the weights is cut short.
 
-    A second one raises at once. A program that handles the signal itself is left alone.
+    A second one raises at once. SIGTERM is treated alike if it too has Python's handler for Ctrl-C.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-        yield
-        return
+    usual, caught = signal.default_int_handler, []
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is usual]
 
-    def defer(*arguments: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def defer(number: int, frame: object) -> None:
+        signal.signal(number, usual)
+        caught.append(number)
         interrupt.set()
 
-    signal.signal(signal.SIGINT, defer)
+    with handling(numbers, defer):
+        yield
+    if caught:  # It came after the last look.
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def handling(
+    numbers: list[signal.Signals], handler: Callable[[int, Any], object]
+) -> Iterator[None]:
+    """Give these signals a handler for a while. Only the main thread can, or needs to."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupt.is_set():  # It came after the last look.
-        raise KeyboardInterrupt
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -106,7 +106,10 @@ def test_the_demo_beats_a_constant(run):
 )
 def test_an_error_is_one_line_and_loses_nothing(capsys, text, command, message):
     Path("bad.ffm").write_text(text)
-    Path("model").write_text("precious")
+    if command.startswith("train"):
+        FFM(1, 1, device="reference").save("model")
+    else:
+        Path("model").write_text("0.5\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()

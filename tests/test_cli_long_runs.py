@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from ffm_gpu import FFM, Dataset, load, read_libffm, write_libffm
@@ -43,12 +44,46 @@ def test_many_files_train_and_predict_in_order(capsys):
     assert capsys.readouterr().out.endswith(f"logloss = {loss:.5f}\n")
 
 
-@pytest.mark.parametrize("names", ["day0.ffm day1.ffm day2.ffm", "--label y part-0 part-1"])
-def test_the_last_file_of_a_pattern_is_not_taken_for_the_model(capsys, names):
-    for name in ("part-0", "part-1"):
-        Path(name).write_text("y,x\n1,a\n0,b\n")
-    assert run(f"train {names}") == 1
-    assert f"{names.split()[-1]} holds data and would be overwritten" in capsys.readouterr().err
+@pytest.mark.parametrize("command", ["train day0.ffm", "predict day0.ffm model", "convert model"])
+@pytest.mark.parametrize("name", ["day1.ffm", "clicks.2024-01-03", "t.csv.gz", "t.csv.zst"])
+def test_no_data_is_taken_for_an_output(capsys, command, name):
+    run("train -t 1 day0.ffm model")
+    if name != "day1.ffm":
+        with pa.output_stream(name) as file:
+            file.write(b"1,2\n0,3\n")
+    before = Path(name).read_bytes()
+    assert run(f"{command} {name}") == 1
+    assert f"{name} does not hold" in capsys.readouterr().err
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train -t 1 day0.ffm out", "predict day0.ffm model out.gz", "convert --to onnx model out"],
+)
+def test_an_earlier_output_and_its_drafts_are_replaced(command):
+    run("train -t 1 day0.ffm model")
+    assert run(command) == 0
+    (draft := Path(f".{command.split()[-1]}.0123abcd.tmp")).write_text("half")
+    assert run(command) == 0
+    assert not draft.exists()
+
+
+def test_measures_stay_out_of_piped_predictions(capfd):
+    run("train --quiet -t 1 day0.ffm model")
+    assert run("predict day0.ffm model /dev/stdout") == 0
+    out, err = capfd.readouterr()
+    assert len([float(line) for line in out.splitlines()]) == 1000
+    assert err.startswith("logloss = ")
+
+
+def test_info_measures_on_streamed_rows(capsys):
+    run("train --quiet -t 1 day0.ffm model")
+    reports = []
+    for flags in ("", "--max-data-memory 64K"):
+        assert run(f"info --rows day?.ffm {flags} model") == 0
+        reports.append(capsys.readouterr().out)
+    assert reports[0] == reports[1]
 
 
 def test_a_killed_run_ends_as_an_unbroken_one():
@@ -83,6 +118,23 @@ def test_ctrl_c_leaves_a_model_beside_any_finished_one(capsys, monkeypatch, flag
     data = read_libffm("day0.ffm")
     assert log_loss(data.labels, load(kept, "cpu").predict(data)) < 0.6
     assert Path("old").read_bytes() == old
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_does_not_cut_the_last_save_short(capsys, monkeypatch, number):
+    save = FFM.save
+    monkeypatch.setattr(FFM, "save", lambda *given: (signal.raise_signal(number), save(*given)))
+    assert run("train -t 2 day0.ffm model") == 130
+    assert "interrupted; model holds the finished model" in capsys.readouterr().err
+    assert load("model", "cpu")._state.n_epochs == 2
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_from_keeps_the_column_of_weights():
+    Path("rows.csv").write_text("y,x,w\n" + "1,a,1\n0,a,9\n" * 200)
+    assert run("train -t 3 --label y --weight w rows.csv model") == 0
+    assert run("train -t 3 --from model rows.csv model") == 0
+    assert load("model", "cpu").predict_proba({"x": ["a"]})[0, 1] == pytest.approx(0.1, abs=0.03)
 
 
 def test_a_disk_without_room_for_the_model_is_found_before_training(capsys, monkeypatch):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ffm_gpu import FFM, DataError, Dataset, SettingError, load, write_libffm
+from ffm_gpu import FFM, DataError, Dataset, SettingError, fitting, load, write_libffm
 from ffm_gpu.growth import admit, renumber
 from ffm_gpu.metrics import auc
+from ffm_gpu.watching import Watcher
 from tests.samples import assert_same_weights, click_data, clicks
 
 
@@ -84,3 +85,20 @@ def test_bad_rows_leave_the_model_ungrown(row, label, error):
     with pytest.raises(error):
         model.partial_fit(Dataset.from_rows([[row]], [label]))
     assert_same_weights(model.get_weights(), before)
+
+
+@pytest.mark.parametrize("first_unit", [0, 1])
+def test_regression_follows_targets_that_outgrow_their_scale(device, first_unit, monkeypatch):
+    ids, labels = clicks(150, noise=0)
+    model = FFM(3, 12, loss="squared", device=device, random_state=0)
+    model.partial_fit(Dataset.from_ids(ids, first_unit * labels))
+    later = Dataset.from_ids(ids, 1e4 * labels)
+    error = np.mean((model.predict(later) - later.labels) ** 2) / 2
+    with monkeypatch.context() as patch:  # The change of scale alone moves no score.
+        patch.setattr("ffm_gpu.training.Trainer.fit", lambda *arguments: None)
+        before = model.predict(later)
+        fitting.fit(
+            model._state, model._backend, later, None, fitting.Schedule(1, 1, 1, 0.1), Watcher()
+        )
+        assert_allclose(model.predict(later), before, atol=1e-5)
+    assert model.partial_fit(later, n_epochs=8) < error / 20

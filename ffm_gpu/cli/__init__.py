@@ -1,5 +1,6 @@
 """The `ffm-gpu` program. See docs/command-line.md."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,12 +8,14 @@ from collections.abc import Sequence
 from ffm_gpu.backends import open_backend
 from ffm_gpu.cli.parser import make_parser
 from ffm_gpu.errors import FFMError
+from ffm_gpu.watching import handling
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        with warnings.catch_warnings():
+        # Schedulers send SIGTERM before they kill, which leaves time to save the model.
+        with warnings.catch_warnings(), handling([signal.SIGTERM], signal.default_int_handler):
             warnings.showwarning = lambda message, *_: _complain(message)
             options.device = open_backend(options.device, options.n_jobs).device
             options.run(options)

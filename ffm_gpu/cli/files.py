@@ -1,20 +1,25 @@
 """The files that several commands read and write."""
 
+import gzip
 import re
+import zlib
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ffm_gpu.errors import DataError, ModelFileError, SettingError
 from ffm_gpu.files import Files
-from ffm_gpu.formats.atomic import check_writable, is_replaced
+from ffm_gpu.formats.atomic import check_writable, is_replaced, remove_drafts
 from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.libffm.blocks import is_gzip
 from ffm_gpu.plots import import_pyplot
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq"}
-_ENTRY, _SNIFFED_BYTES = re.compile(rb"\d:\d+:"), 256
+_SNIFFED_BYTES = 256
+_NUMBERS = re.compile(rb"[-+.\deE\r\n]*")
+_ONNX = re.compile(rb"\x08.[\x12\x3a]", re.DOTALL)  # a version, then a producer or a graph
 
 
 def open_files(paths: list[str], options: Namespace) -> Files:
@@ -42,34 +47,39 @@ def _is_table(path: str) -> bool:
     return not _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:])
 
 
-def check_output(path: str, *inputs: str | None, is_model: bool) -> None:
-    """Refuse to replace an input, or a file of another kind, as when arguments are swapped."""
+def claim_output(path: str, *inputs: str | None, is_model: bool) -> None:
+    """Refuse to replace an input, or a file of another kind, and clear up after killed runs.
+
+    Arguments get swapped, and a pattern leaves its last file where the output was forgotten.
+    """
     check_writable(path)
-    if not (is_replaced(path) and Path(path).is_file()):
+    if not is_replaced(path):
         return
     if Path(path).resolve() in [Path(name).resolve() for name in inputs if name]:
         raise SettingError(f"{path} is an input and would be overwritten; name another output.")
-    with Path(path).open("rb") as file:
-        start = file.read(_SNIFFED_BYTES)
-    is_binary = b"\0" in start and not path.endswith(".gz")
-    holds_rows = bool(_ENTRY.search(start)) and not is_binary
-    if is_model:
-        holds_rows |= path.endswith(".gz") or Path(path.lower()).suffix in _TABLE_SUFFIXES
-        # A pattern that the shell has expanded leaves its last file in the place of the output.
-        is_alike = any(Path(name).suffix == Path(path).suffix for name in inputs if name)
-        holds_rows |= is_alike and bool(start) and not _is_model(path)
-    if holds_rows or (is_binary and not is_model):
+    is_filled = Path(path).is_file() and Path(path).stat().st_size > 0
+    if is_filled and not (_holds_model(path) if is_model else _holds_numbers(path)):
         raise SettingError(
-            f"{path} holds {'data' if holds_rows else 'a model or other binary data'} and would be "
+            f"{path} does not hold {'a model' if is_model else 'predictions'}, and would be "
             "overwritten; check the order of the arguments, or delete it first."
         )
+    remove_drafts(path)
 
 
-def _is_model(path: str) -> bool:
-    try:
+def _holds_model(path: str) -> bool:
+    with suppress(ModelFileError):
         return bool(detect_writer(path))
-    except ModelFileError:
-        return False
+    with Path(path).open("rb") as file:
+        return bool(_ONNX.match(file.read(_SNIFFED_BYTES)))
+
+
+def _holds_numbers(path: str) -> bool:
+    with (
+        suppress(OSError, EOFError, zlib.error),
+        (gzip.open if is_gzip(path) else open)(path, "rb") as file,
+    ):
+        return bool(_NUMBERS.fullmatch(file.read(_SNIFFED_BYTES)))
+    return False
 
 
 def check_plot(path: str, model_path: str) -> None:

@@ -8,12 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ffm_gpu.cli.files import check_output, check_plot, expecting_text_to_score, save_plot
+from ffm_gpu.cli.files import (
+    check_plot,
+    claim_output,
+    expecting_text_to_score,
+    open_files,
+    save_plot,
+)
 from ffm_gpu.errors import DataError
 from ffm_gpu.exporting import export_libffm, export_onnx
 from ffm_gpu.fitted import Fitted
 from ffm_gpu.formats.detection import detect_writer
-from ffm_gpu.formats.libffm import read_libffm
 from ffm_gpu.loading import read_saved
 from ffm_gpu.plots import make_printable, plot_importance
 from ffm_gpu.settings import check_integer
@@ -30,7 +35,7 @@ FORMATS = [*_OWN_FORMATS, *_EXPORTS]
 
 
 def convert(options: Namespace) -> None:
-    check_output(options.output, options.model, is_model=True)
+    claim_output(options.output, options.model, is_model=True)
     counterpart = "libffm" if detect_writer(options.model) == "ffm_gpu" else "ffm-gpu"
     form = options.to or _FORMATS_BY_SUFFIX.get(Path(options.output).suffix.lower(), counterpart)
     saved: Any = read_saved(options.model, options.device, options.n_jobs, normalize=options.norm)
@@ -87,9 +92,10 @@ def _list_facts(fitted: Fitted) -> Iterator[tuple[str, str]]:
 def _report_importance(saved: Any, options: Namespace) -> None:
     from ffm_gpu.explaining import measure_importance
 
-    rows = _read_rows(Fitted.of(saved), options) if options.rows else None
+    rows = open_files([options.rows], options) if options.rows else None
     try:
-        importance = measure_importance(saved, rows)
+        with expecting_text_to_score(rows.paths if rows else [], options):
+            importance = measure_importance(saved, rows)
     except DataError:
         if options.rows:
             raise
@@ -105,15 +111,6 @@ def _report_importance(saved: Any, options: Namespace) -> None:
     _print_table([(first, second, f"{size:.4g}") for first, second, size in strongest])
     if options.plot:
         save_plot(plot_importance(importance), options.plot)
-
-
-def _read_rows(fitted: Fitted, options: Namespace) -> Any:
-    if fitted.encoder is None:
-        with expecting_text_to_score([options.rows], options):
-            return read_libffm(options.rows, options.n_jobs)
-    from ffm_gpu.formats.tables import read_table
-
-    return read_table(options.rows, options.delimiter, options.encoding)
 
 
 def _print_table(lines: list[tuple[str, ...]]) -> None:

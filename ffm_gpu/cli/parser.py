@@ -74,6 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
     command = add_command(models.info, purpose, device="cpu")
     command.add_argument("model", metavar="MODEL")
     command.add_argument("--rows", metavar="FILE", help="to measure on (default: an estimate)")
+    _add_memory_flag(command)
     command.add_argument("--top", type=int, default=10, help="pairs to print (default 10)")
     command.add_argument("--plot", metavar="FILE", help="draw the heat map, as PNG or SVG")
     _add_norm_flag(command)

@@ -1,13 +1,15 @@
 """The command `predict`. Tables are imported only if needed, so text starts fast."""
 
+import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.cli.files import check_output, expecting_text_to_score, open_files
+from ffm_gpu.cli.files import claim_output, expecting_text_to_score, open_files
 from ffm_gpu.cli.reports import print_measures
+from ffm_gpu.formats.atomic import find_descriptor
 from ffm_gpu.formats.libffm import writing_numbers
 from ffm_gpu.loading import read_saved
 from ffm_gpu.metrics import Tally
@@ -22,7 +24,7 @@ _FEWEST_ROWS_TO_JUDGE = 50
 
 def predict(options: Namespace) -> None:
     options.test = open_files(options.test, options)
-    check_output(options.output, *options.test.paths, options.model, is_model=False)
+    claim_output(options.output, *options.test.paths, options.model, is_model=False)
     saved = read_saved(
         options.model, options.device, options.n_jobs, only_scores=True, normalize=options.norm
     )
@@ -34,7 +36,7 @@ def predict(options: Namespace) -> None:
             from ffm_gpu.cli.tables import predict_table
 
             measures = predict_table(saved, options, write)
-    print_measures(measures)
+    print_measures(measures, sys.stderr if find_descriptor(options.output) == 1 else sys.stdout)
 
 
 def _predict_text(

@@ -1,5 +1,7 @@
 """What the commands print. Lines that libffm also prints have its form."""
 
+from typing import TextIO
+
 from ffm_gpu.model import FFM
 from ffm_gpu.training import Epoch
 
@@ -34,6 +36,6 @@ def print_stop(model: FFM) -> None:
         print(f"Auto-stop. Use model at {model.best_epoch}th iteration.")
 
 
-def print_measures(measures: dict[str, float]) -> None:
+def print_measures(measures: dict[str, float], file: TextIO) -> None:
     for name, value in measures.items():
-        print(_MEASURES[name].format(value))
+        print(_MEASURES[name].format(value), file=file)

@@ -4,10 +4,11 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from ffm_gpu.checkpoints import as_checkpoint, read_checkpoint
-from ffm_gpu.cli.files import check_output, check_plot, expecting_text, open_files, save_plot
+from ffm_gpu.cli.files import check_plot, claim_output, expecting_text, open_files, save_plot
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
 from ffm_gpu.cli.reports import LossTable, print_stop
 from ffm_gpu.errors import SettingError
@@ -20,6 +21,7 @@ from ffm_gpu.model import FFM
 from ffm_gpu.plots import plot_learning_curve
 from ffm_gpu.settings import check_integer
 from ffm_gpu.streaming import Source
+from ffm_gpu.watching import deferring_interrupts
 
 Saved = Any
 """An `FFM` or a `Predictor`."""
@@ -47,9 +49,7 @@ def train(options: Namespace) -> None:
         if not started or Fitted.of(started[0]).state.untouched:
             raise
         raise KeyboardInterrupt(_rescue(started[0], model_path, options.checkpoint)) from None
-    saved.save(model_path)
-    if options.checkpoint:
-        Path(options.checkpoint).unlink(missing_ok=True)
+    _finish(saved, model_path, options.checkpoint)
     if not options.quiet:
         print_stop(Fitted.of(saved).model)
     if options.plot:
@@ -73,6 +73,15 @@ def _check_checkpoint(options: Namespace, model_path: str) -> None:
     read_checkpoint(options.checkpoint)
 
 
+def _finish(saved: Saved, model_path: str, checkpoint: str | None) -> None:
+    with deferring_interrupts(interrupt := Event()):
+        saved.save(model_path)
+        if checkpoint:
+            Path(checkpoint).unlink(missing_ok=True)
+        if interrupt.is_set():
+            raise KeyboardInterrupt(f"{model_path} holds the finished model")
+
+
 def _rescue(saved: Saved, model_path: str, checkpoint: str | None) -> str:
     """Save an interrupted run's model, but not in the place of a finished one, and say where."""
     if checkpoint and read_checkpoint(checkpoint):
@@ -90,7 +99,7 @@ def _fit(
     options = Namespace(**vars(options), train=open_files(inputs, options))
     options.valid = options.valid and open_files([options.valid], options)
     paths = [*options.train.paths, *(options.valid.paths if options.valid else ())]
-    check_output(model_path, *paths, is_model=True)
+    claim_output(model_path, *paths, is_model=True)
     schedule = _plan_epochs(options)
     if options.checkpoint:
         schedule |= {"checkpoint": options.checkpoint, "checkpoint_every": options.checkpoint_every}

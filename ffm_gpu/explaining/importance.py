@@ -50,25 +50,28 @@ def measure_importance(model: Any, rows: Any = None) -> Importance:
     Parameters
     ----------
     model : FFM, FFMClassifier or FFMRegressor
-    rows : Dataset, or what the estimator predicts on; optional
+    rows : Dataset, Files, or what the estimator predicts on; optional
         A Dataset's sample weights count. Without rows, the result is an estimate from the model
         alone, which takes the fields to be independent.
     """
     fitted = Fitted.of(model)
-    data = invent_rows(fitted) if rows is None else fitted.encode(rows)
-    weights = np.ones(data.n_rows) if data.weights is None else move(data.weights, np)
-    if not weights.any():
-        raise DataError(f"{data.source} has no rows that count; importance needs at least one.")
-
-    n_fields, splitter = fitted.model.n_fields, Splitter(fitted, data)
+    n_fields, total_weight, source = fitted.model.n_fields, 0.0, "data"
     spreads = [_Spread() for _ in Terms._fields]
-    for block in splitter.cut():
-        terms = Terms.zeros(block.stop - block.start, n_fields, with_pairs=True)
-        splitter.split(block, terms)
-        for spread, part in zip(spreads, terms, strict=True):
-            spread.add(part, weights[block])
+    for data in [invent_rows(fitted)] if rows is None else fitted.encode_blocks(rows):
+        weights = np.ones(data.n_rows) if data.weights is None else move(data.weights, np)
+        total_weight, source = total_weight + weights.sum(), data.source
+        if not weights.any():
+            continue
+        splitter = Splitter(fitted, data)
+        for block in splitter.cut():
+            terms = Terms.zeros(block.stop - block.start, n_fields, with_pairs=True)
+            splitter.split(block, terms)
+            for spread, part in zip(spreads, terms, strict=True):
+                spread.add(part, weights[block])
+    if not total_weight:
+        raise DataError(f"{source} has no rows that count; importance needs at least one.")
 
-    linear, by_field, by_pair = (spread.measure(weights.sum()) for spread in spreads)
+    linear, by_field, by_pair = (spread.measure(total_weight) for spread in spreads)
     matrix, (firsts, seconds) = np.empty((n_fields, n_fields)), list_pairs(n_fields)
     matrix[firsts, seconds] = matrix[seconds, firsts] = by_pair
     return Importance(fitted.name_fields(), matrix, by_field, linear)

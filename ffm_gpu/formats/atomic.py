@@ -27,7 +27,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if _is_stream(Path(path)):
         yield Path(path)
         return
-    if (descriptor := _find_descriptor(path)) is not None:
+    if (descriptor := find_descriptor(path)) is not None:
         with NamedTemporaryFile() as spool, open(descriptor, "wb", closefd=False) as output:
             yield Path(spool.name)
             shutil.copyfileobj(spool, output)
@@ -87,10 +87,10 @@ def remove_drafts(path: PathLike) -> None:
 
 def is_replaced(path: PathLike) -> bool:
     """Whether writing to `path` ends what it holds."""
-    return not _is_stream(Path(path)) and _find_descriptor(path) is None
+    return not _is_stream(Path(path)) and find_descriptor(path) is None
 
 
-def _find_descriptor(path: PathLike) -> int | None:
+def find_descriptor(path: PathLike) -> int | None:
     if match := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", os.fspath(path)):
         return int(match[1])
     return {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))

@@ -7,6 +7,7 @@ the last digits of long ids; the encoder reads each cell by its value instead.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -21,6 +22,12 @@ from ffm_gpu.errors import DataError, SettingError
 
 _MOST_COLUMNS = 10_000
 _DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
+
+
+@cache
+def _keep_text() -> csv.ConvertOptions:
+    names = (f"f{place}" for place in range(_MOST_COLUMNS))
+    return csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,7 @@ class DelimitedText:
             ignore_empty_lines=skips_blank_lines,
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )
-        types = dict.fromkeys((f"f{place}" for place in range(_MOST_COLUMNS)), pa.string())
-        options = reading, parsing, csv.ConvertOptions(column_types=types)
+        options = reading, parsing, _keep_text()
         if self.is_small:
             batches = csv.read_csv(self.open(), *options).to_batches()
         else:
@@ -127,7 +133,7 @@ class DelimitedText:
         if "straddl" in complaint:
             return (
                 f"a row is longer than {self.batch_bytes:,} bytes; close the quote that takes in "
-                "the rows after it, or save the table as Parquet if it is one row"
+                "the rows after it, or else raise max_data_memory or save the table as Parquet"
             )
         if match := re.search(r"Expected (\d+) columns, got (\d+): (.*)", complaint):
             flag = self._suggest_delimiter(match[3])

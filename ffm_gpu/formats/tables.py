@@ -68,7 +68,9 @@ class TableFiles:
 
     def scan(self) -> Iterator[Table]:
         """One pass that keeps nothing. It gives at least one block, which may have no rows."""
-        batches = (batch for source in self._files.paths for batch in self._read(source))
+        paths = self._files.paths  # Jobs leave files of no bytes for parts that have no rows.
+        filled = [path for path in paths if not Path(path).is_file() or Path(path).stat().st_size]
+        batches = (batch for source in filled or paths for batch in self._read(source))
         yield from _regroup(batches, self._block_bytes)
         pa.default_memory_pool().release_unused()
 
@@ -107,6 +109,7 @@ class TableFiles:
     def _locate(self, source: str) -> str:
         """A name that opens the file any number of times. Raises the usual OSError."""
         if source not in self._pipes:
+            self._files.claim(source)
             with Path(source).open("rb") as file:
                 if file.seekable():
                     return source

@@ -111,3 +111,9 @@ def test_a_truncated_file_is_refused():
     Path("a.csv.gz").write_bytes(gzip.compress(TEXT.encode())[:-100])
     with pytest.raises(DataError, match=r"a\.csv\.gz: .*pass a whole file"):
         list(stream("a.csv.gz"))
+
+
+def test_a_part_of_no_bytes_has_no_rows(tmp_path):
+    (tmp_path / "a.csv").touch()
+    (tmp_path / "b.csv").write_text("x,y\n1,2\n")
+    assert read_table(tmp_path).n_rows == 1

@@ -222,3 +222,17 @@ def test_memory_does_not_follow_the_rows(monkeypatch):
 
     _, small, large = map(measure_peak, (60_000, 60_000, 600_000))
     assert large < 1.2 * small < 1.2 * 2**21 < read_libffm("rows.ffm").n_bytes / 4
+
+
+def test_a_pipe_trains_but_is_not_scored_twice():
+    def pipe():
+        reading, writing = os.pipe()
+        os.write(writing, b"1 0:1:1 1:5:1\n0 0:2:1 1:5:1\n")
+        os.close(writing)
+        return Files(f"/dev/fd/{reading}")
+
+    model = FFM.for_data(kept := pipe(), **on("cpu"))
+    model.fit(kept)
+    assert_array_equal(model.predict(scanned := pipe()), model.predict(kept))
+    with pytest.raises(DataError, match="is a pipe whose rows have been read"):
+        model.predict(scanned)
