@@ -6,19 +6,24 @@ The constants were chosen on test rows of the tables that docs/quality.md marks 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ffm_gpu.backends.contract import Layout, Rule
 
-# From libffm's all-positive start every row errs the same way. A large batch would add up those
-# gradients, and their square would slow AdaGrad for good; so the first batches are small.
-_FIRST_WARM_UP_BATCH, _WARM_UP_STEPS = 8, 64
+# At the start every row errs the same way. A large batch would add up those gradients, and their
+# square would slow AdaGrad for good; so the first batches are small. libffm's all-positive start
+# errs most. The automatic one needs only a few more steps, and none unless its batches are large.
+_LITERAL_FIRST_BATCH, _LITERAL_WARM_UP_STEPS = 8, 64
+_LEAST_FIRST_BATCH, _FIRST_BATCH_DIVISOR, _WARM_UP_STEPS = 512, 16, 16
 
 # The first epoch's extra L2 is this over n_fields * n_rows^(1/4): unit rows shrink a vector's
 # gradient by n_fields, and more rows need less penalty.
 _FIRST_PENALTY, _PENALTY_EXPONENT = 0.064, -0.25
 _PENALTY_KEPT = 0.5  # per epoch, so that early stopping also picks the strength of the penalty
 _PENALTY_LEFT = 0.05  # at the end of a fixed count
-_RATE_GROWTH = 0.25  # Data that still gains after many epochs has little noise, and bears more.
+# Data that still gains after many epochs has little noise, and bears more: each epoch adds this
+# share of the first one's rate.
+_RATE_GROWTH = 0.17
 
 _ONE_EPOCH_RATE = 0.26
 # A fixed count divides that rate by a power of the count. Rare features overfit first, so the
@@ -34,6 +39,13 @@ _LONGEST_PLAIN_ROW = 2  # Unscaled rows up to this length bear the steps of unit
 _MOST_WEIGHTS_TO_AVERAGE = 2**22
 
 
+class WarmUp(NamedTuple):
+    """The first epoch starts with `first_batch` rows a step, and doubles them every `n_steps`."""
+
+    first_batch: int
+    n_steps: int
+
+
 @dataclass(frozen=True)
 class Course:
     """The step of each epoch of one `fit`. The defaults repeat `base` unchanged."""
@@ -43,22 +55,23 @@ class Course:
     penalty: float = 0.0
     penalty_kept: float = 0.0
     is_averaged: bool = False  # The model gets a running average of the epochs' weights.
-    warms_up: bool = False
+    warm_up: WarmUp | None = None
 
     def rule(self, number: int) -> Rule:
         """The step in the epoch `number`, from 1."""
         return replace(
             self.base,
-            learning_rate=self.base.learning_rate * number**self.rate_growth,
+            learning_rate=self.base.learning_rate * (1 + self.rate_growth * (number - 1)),
             l2=self.base.l2 + self.penalty * self.penalty_kept ** (number - 1),
         )
 
     def stages(self, number: int, n_rows: int, longest: int) -> Iterator[tuple[slice, Rule]]:
         """The epoch's rows in runs of whole batches, about `longest` at most, with their steps."""
         rule, start = self.rule(number), 0
-        batch_size = _FIRST_WARM_UP_BATCH if self.warms_up and number == 1 else rule.batch_size
+        warm_up = self.warm_up if number == 1 else None
+        batch_size, n_steps = warm_up or (rule.batch_size, 0)
         while start < n_rows:
-            length = _WARM_UP_STEPS * batch_size
+            length = n_steps * batch_size
             if batch_size >= rule.batch_size:
                 batch_size = rule.batch_size
                 length = max(1, longest // batch_size) * batch_size
@@ -75,6 +88,14 @@ class Course:
             linear_floor=self.base.linear_floor * shrinkage**2,
         )
         return replace(self, base=base, penalty=self.penalty * shrinkage**2)
+
+
+def plan_warm_up(base: Rule, is_automatic: bool) -> WarmUp:
+    """For a new model under AdaGrad, whose batch size is ours to choose."""
+    if not is_automatic:
+        return WarmUp(_LITERAL_FIRST_BATCH, _LITERAL_WARM_UP_STEPS)
+    first_batch = max(_LEAST_FIRST_BATCH, base.batch_size // _FIRST_BATCH_DIVISOR)
+    return WarmUp(first_batch, _WARM_UP_STEPS)
 
 
 def plan_early_stop(base: Rule, layout: Layout, n_rows: int, is_fresh: bool) -> Course:
@@ -107,4 +128,4 @@ def _first_penalty(layout: Layout, n_rows: int) -> float:
 
 
 def _suits_averaging(layout: Layout) -> bool:
-    return math.prod(layout.shape) <= _MOST_WEIGHTS_TO_AVERAGE
+    return math.prod(layout.whole.shape) <= _MOST_WEIGHTS_TO_AVERAGE

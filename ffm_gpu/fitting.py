@@ -10,7 +10,7 @@ from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Backend, Weights
 from ffm_gpu.backends.counter import Purpose, derive_key
 from ffm_gpu.checkpoints import Checkpoint
-from ffm_gpu.course import Course, plan_count, plan_early_stop
+from ffm_gpu.course import Course, plan_count, plan_early_stop, plan_warm_up
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.errors import SettingError
 from ffm_gpu.feeding import Supply
@@ -194,15 +194,17 @@ def _plan_course(
 ) -> Course:
     settings, layout = state.settings, state.weights.layout.whole
     rule = settings.rule(len(train))
+    is_free = settings.optimizer == "adagrad" and settings.batch_size == "auto"
+    warm_up = plan_warm_up(rule, settings.is_automatic) if is_free and state.untouched else None
     if not settings.is_automatic:
-        is_free = settings.optimizer == "adagrad" and settings.batch_size == "auto"
-        return Course(rule, warms_up=is_free and state.untouched)
+        return Course(rule, warm_up=warm_up)
     if n_epochs is None:
         course = plan_early_stop(rule, layout, len(train), state.untouched)
     else:
         n_entries = max(1, train.entries_per_row * len(train))
         per_feature = n_entries / max(1, int(find_present().sum()))
         course = plan_count(rule, layout, len(train), state.untouched, n_epochs, per_feature)
+    course = replace(course, warm_up=warm_up)
     if settings.normalize:
         return course
     return course.for_row_length(math.sqrt(train.entries_per_row))  # if values are near 1

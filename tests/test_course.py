@@ -25,7 +25,7 @@ def new_model(device):
 def test_the_penalty_halves_and_the_rate_grows():
     plan = course.plan_early_stop(BASE, LAYOUT, 10_000, is_fresh=True)
     assert [plan.rule(n).l2 for n in (1, 2, 100)] == pytest.approx([8.2e-4, 4.2e-4, 2e-5])
-    assert [plan.rule(n).learning_rate for n in (1, 16)] == pytest.approx([0.2, 0.4])
+    assert [plan.rule(n).learning_rate for n in (1, 16)] == pytest.approx([0.2, 0.71])
     assert course.plan_early_stop(BASE, LAYOUT, 10_000, is_fresh=False).rule(1) == BASE
 
 
@@ -85,12 +85,26 @@ def test_the_refit_repeats_the_kept_epochs_on_all_rows(new_model):
 
 
 def test_a_warm_up_doubles_the_batch_in_the_first_epoch_only():
+    plan = course.Course(BASE, warm_up=course.plan_warm_up(BASE, is_automatic=False))
+
     def stages(number):
-        found = course.Course(BASE, warms_up=True).stages(number, 10_000, longest=6450)
+        found = plan.stages(number, 10_000, longest=6450)
         return [(span.start, span.stop, rule.batch_size) for span, rule in found]
 
     assert stages(1)[:4] == [(0, 512, 8), (512, 1536, 16), (1536, 3584, 32), (3584, 9984, 64)]
     assert stages(2) == [(0, 6400, 64), (6400, 12800, 64)]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "expected"),
+    [(64, [64]), (2048, [512, 1024, 2048]), (65536, [4096, 8192, 16384, 32768, 65536])],
+)
+def test_the_automatic_warm_up_is_short_and_ends_on_a_whole_batch(batch_size, expected):
+    base = replace(BASE, batch_size=batch_size)
+    plan = course.Course(base, warm_up=course.plan_warm_up(base, is_automatic=True))
+    stages = list(plan.stages(1, 100 * batch_size, longest=100 * batch_size))
+    assert [rule.batch_size for _, rule in stages] == expected
+    assert stages[-1][0].start == 16 * (batch_size - expected[0])
 
 
 def test_longer_rows_get_smaller_steps():
