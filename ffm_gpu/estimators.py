@@ -44,9 +44,10 @@ class _FFMEstimator(BaseEstimator):  # type: ignore[misc]
     held_out: float | None = None
     roles: Mapping[Any, Role] | None = None
     min_count: int | Literal["auto"] | None = None
-    n_bins: int | None = None
+    n_bins: int | Literal["auto"] | None = None
     n_coarse_bins: int | Literal["auto"] | None = None
     hash_size: int | None = None
+    n_crosses: int | Literal["auto"] | None = None
     fields: Any = None
     device: str = "auto"
     n_jobs: int | None = None
@@ -227,7 +228,7 @@ class FFMClassifier(ClassifierMixin, _FFMEstimator):  # type: ignore[misc]
         Overrides how columns are read, as in `{"user": "hash", "row_id": "ignore"}`.
     min_count : int, optional
         How many training rows a value needs for a feature of its own.
-    n_bins, n_coarse_bins, hash_size : int, optional
+    n_bins, n_coarse_bins, hash_size, n_crosses : int, optional
         As for `Encoder`.
     fields : array of shape (n_columns,), optional
         For a sparse matrix, the field of each column. Its values are used as they are.

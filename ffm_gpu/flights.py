@@ -42,5 +42,5 @@ def load_flights() -> tuple[Dataset, Dataset, Dataset]:
         **dict.fromkeys(("sched_dep_time", "sched_arr_time"), "bins"),
         **dict.fromkeys(("flight", "tailnum", "distance"), "ignore"),
     }
-    encoder = Encoder(roles, n_bins=20, n_coarse_bins=0)
+    encoder = Encoder(roles, n_bins=20, n_coarse_bins=0, n_crosses=0)
     return encoder.fit_transform(*train), encoder.transform(*valid), encoder.transform(*test)

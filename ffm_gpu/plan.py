@@ -16,7 +16,7 @@ from ffm_gpu.model import FFM
 from ffm_gpu.settings import Settings, check_integer, check_sampling_rate
 from ffm_gpu.training import Epoch, Stop
 
-_ENCODER_PARAMS = ("roles", "min_count", "n_bins", "n_coarse_bins", "hash_size")
+_ENCODER_PARAMS = ("roles", "min_count", "n_bins", "n_coarse_bins", "hash_size", "n_crosses")
 _FIT_PARAMS = ("n_epochs", "max_epochs", "patience", "held_out", "verbose")
 _OWN_PARAMS = ("fields", "class_weight", "negative_sampling_rate", "callbacks")
 _FIXED_PARAMS = (*_ENCODER_PARAMS, "n_factors", "optimizer", "normalize", "linear")

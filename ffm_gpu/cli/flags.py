@@ -44,6 +44,7 @@ TABLE_FLAGS: Flags = {
     "n_bins": ("--bins", {"type": int, "help": "the most bins in a column of numbers"}),
     "n_coarse_bins": ("--coarse-bins", {"type": int, "help": "wide bins beside those; 0 for none"}),
     "hash_size": ("--hash-size", {"type": int, "help": "features of a hashed column"}),
+    "n_crosses": ("--crosses", {"type": int, "help": "combinations of columns; 0 for none"}),
     "class_weight": ("--class-weight", {"choices": ["balanced"], "help": "weigh classes alike"}),
     "negative_sampling_rate": (
         "--negative-sampling-rate",

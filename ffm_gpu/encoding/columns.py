@@ -38,6 +38,11 @@ class Column:
         """Whether a cell may give one field several entries."""
         return self.is_list or any(field.n_coarse_bins for field in self.fields.values())
 
+    @property
+    def has_sizes(self) -> bool:
+        """Whether an entry that stands alone may have a value other than 1."""
+        return self.role == "value" or any(field.size != 1 for field in self.fields.values())
+
     def encode(self, given: pa.Array | pa.ChunkedArray, draw: Draw | None = None) -> list[Entries]:
         """The entries of each field. Training rows come with a `draw`."""
         parts, lengths = self.read(given)

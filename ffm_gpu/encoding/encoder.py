@@ -11,18 +11,22 @@ import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding import arrow, crosses
 from ffm_gpu.encoding.assembly import Entries, GridAssembly, SparseAssembly
 from ffm_gpu.encoding.census import Block, Survey, take_census
 from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.crosses import Crosses
+from ffm_gpu.encoding.crossing import count_sample_rows, learn_crosses
 from ffm_gpu.encoding.fields import Draw, Field
 from ffm_gpu.encoding.learning import Limits
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.surveys import FirstSurvey
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
-from ffm_gpu.rows import Rows, running_total
+from ffm_gpu.rows import HOLE, Rows, running_total
 from ffm_gpu.settings import MAX_FEATURES, check_integer
 from ffm_gpu.streaming import Budget
+from ffm_gpu.streaming.joining import join
 from ffm_gpu.threads import count_threads
 
 T = TypeVar("T")
@@ -58,15 +62,20 @@ class Encoder:
     min_count : int or "auto", default="auto"
         A value is frequent if this many training rows hold it. Raise it to shrink the model.
         "auto" is 3, or 10 from 100,000 rows on.
-    n_bins : int, default=32
-        The most quantile bins in a field. Small tables get fewer.
+    n_bins : int or "auto", default="auto"
+        The most quantile bins in a field. "auto" is 64, or 32 from 100,000 rows on.
     n_coarse_bins : int or "auto", default="auto"
-        Gives each number a second entry, in one of this many wide bins, so that neighbouring values
-        learn from each other. That helps small tables, but slows training; 0 turns it off.
-        "auto" is 8, or 0 from 100,000 rows on.
+        Also blends each number between two of this many wide bins, so that neighbouring values
+        learn from each other, and gives smaller entries to fields whose features have few rows.
+        That helps small tables, but slows training; 0 turns both off.
+        "auto" is 16, or 0 from 100,000 rows on.
     hash_size : int, default=65536
     n_jobs : int, optional
         Threads; all cores by default, up to 8. The result does not depend on it.
+    n_crosses : int or "auto", default="auto"
+        Adds a last field with this many entries, each for a learnt combination of several columns.
+        They need labels. "auto" is 16 where they pay on held-out rows, in tables of 5,000 to
+        100,000 rows, and else 0. With 0, explanations are in terms of the columns alone.
 
     Attributes
     ----------
@@ -76,17 +85,20 @@ class Encoder:
         The fitted form of each column that is not ignored.
     """
 
+    crosses: Crosses | None = None
+
     def __init__(
         self,
         roles: Mapping[Any, Role] | None = None,
         min_count: int | Literal["auto"] = "auto",
-        n_bins: int = 32,
+        n_bins: int | Literal["auto"] = "auto",
         n_coarse_bins: int | Literal["auto"] = "auto",
         hash_size: int = 2**16,
         n_jobs: int | None = None,
+        n_crosses: int | Literal["auto"] = "auto",
     ) -> None:
         self.roles = _check_roles({} if roles is None else roles)
-        self.limits = Limits(min_count, n_bins, n_coarse_bins, hash_size)
+        self.limits = Limits(min_count, n_bins, n_coarse_bins, hash_size, n_crosses)
         self.n_jobs = n_jobs
         self.names: list[str] = []
         self.named = True
@@ -98,11 +110,14 @@ class Encoder:
     @property
     def fields(self) -> list[tuple[str, Field]]:
         """Each field in order, with a name such as "carrier" or "date.weekday"."""
-        return [
+        fields = [
             (f"{name}.{part}" if part else name, field)
             for name, column in self.columns.items()
             for part, field in column.fields.items()
         ]
+        if self.crosses:  # Like a hashed field, theirs has no rare feature and no tables.
+            fields.append((crosses.NAME, Field("hash", hash_size=self.crosses.n_features)))
+        return fields
 
     @property
     def starts(self) -> Array:
@@ -153,6 +168,9 @@ class Encoder:
 
         self.columns, n_rows = take_census(blocks, plan, self.limits, budget, self.map)
         self.names, self.named = list(head.columns), head.named
+        self.crosses = None
+        if self.limits.seeks_crosses(n_rows):
+            self.crosses = self._learn_crosses(blocks, n_rows)
         check_integer("n_features", self.n_features, most=MAX_FEATURES)
         self._warn_of_words(head.source)
         return n_rows
@@ -205,6 +223,25 @@ class Encoder:
         with ThreadPoolExecutor(n_threads) as pool:
             return list(pool.map(task, items))
 
+    def _learn_crosses(self, blocks: Iterable[Block], n_rows: int) -> Crosses | None:
+        """From rows at even steps, which are the same however the table is cut into blocks."""
+        fields = [
+            None if c.is_list else f for c in self.columns.values() for f in c.fields.values()
+        ]
+        step, n_earlier, parts = -(-n_rows // count_sample_rows(len(fields))), 0, []
+        for table, labels, weights in blocks:
+            if labels is None:
+                return None
+            rows = np.arange(-n_earlier % step, table.n_rows, step)
+            n_earlier += table.n_rows
+            if len(rows):
+                cells = {n: table.cells(n).take(arrow.from_numpy(rows)) for n in self.columns}
+                encoded, _ = self._encode(replace(table, columns=cells, n_rows=len(rows)))
+                parts.append(
+                    Dataset(encoded, labels[rows], None if weights is None else weights[rows])
+                )
+        return learn_crosses(join(parts, 1), fields, self.starts, self.limits.n_crosses)
+
     def _warn_of_words(self, source: str) -> None:
         for name, column in self.columns.items():
             if column.has_words and column.role in ("integer", "bins") and name not in self.roles:
@@ -230,12 +267,13 @@ class Encoder:
     def _encode(self, table: Table, draw: Draw | None = None) -> tuple[Rows, Array]:
         """The rows, and each field's counts of rare values and of all."""
         cells = {name: table.cells(name) for name in self.columns}
-        columns, starts = self.columns.values(), self.starts[:-1].astype(np.int32)
+        columns, n_fields = self.columns.values(), sum(len(c.fields) for c in self.columns.values())
+        starts = self.starts[:n_fields].astype(np.int32)
         assembly: GridAssembly | SparseAssembly
         if table.n_rows and any(column.is_multi_valued for column in columns):
             assembly = SparseAssembly(starts)
         else:
-            assembly = GridAssembly(table.n_rows, starts, any(c.role == "value" for c in columns))
+            assembly = GridAssembly(table.n_rows, starts, any(c.has_sizes for c in columns))
 
         def encode_block(start: int) -> Array:
             block = slice(start, start + _BLOCK_ROWS)
@@ -253,7 +291,11 @@ class Encoder:
             return np.array([(field.n_rare, field.n_values) for field in entries])
 
         counts = self.map(encode_block, range(0, table.n_rows, _BLOCK_ROWS), table.n_rows)
-        return assembly.finish(), sum(counts, np.zeros((len(starts), 2)))
+        rows, totals = assembly.finish(), np.zeros((len(self.fields), 2))
+        totals[:n_fields] = sum(counts)
+        if self.crosses:
+            rows = self.crosses.add_to(rows, np.full(n_fields, HOLE), int(self.starts[n_fields]))
+        return rows, totals
 
 
 def _divide(counts: Array) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.counter import mix
 from ffm_gpu.encoding.assembly import Entries
-from ffm_gpu.encoding.bins import find_bins
-from ffm_gpu.encoding.keys import ABSENT, KeySet
+from ffm_gpu.encoding.bins import find_bins, write_coarse_entries
+from ffm_gpu.encoding.keys import ABSENT, KeySet, compiled
 from ffm_gpu.encoding.values import Values
 
 Method = Literal["category", "hash", "integer", "bins", "log", "value"]
@@ -18,11 +18,10 @@ Method = Literal["category", "hash", "integer", "bins", "log", "value"]
 RARE = 0
 """The slot of the rare feature. A slot is a feature's number within its field."""
 
-BINNED_SHARE = 0.05
+BINNED_SHARE = 0.01
 """The share of training integers that go to their bin even if they have a feature."""
 
 _RARE_SHARE, _ENOUGH_RARE_ROWS = 0.005, 1000
-FINE_SIZE, COARSE_SIZE = 0.6, 0.8  # Together they have the length 1.
 LARGEST_SIZE = 1e30
 
 
@@ -40,8 +39,8 @@ class Field:
     """The slots are, in order: `RARE`, the bins, the coarse bins, and one for each known key.
 
     A value takes its key's slot, or else its number's bin, or else `RARE`. Where there are coarse
-    bins, a number has a second entry in one of them. The method "value" has one bin, whose entries
-    carry the standardised number. "hash" has only its `hash_size` slots.
+    bins, a number also has one or two entries in them. The method "value" has one bin, whose
+    entries carry the standardised number. "hash" has only its `hash_size` slots.
     """
 
     method: Method
@@ -52,6 +51,10 @@ class Field:
     centre: float = 0.0
     spread: float = 1.0
     rare_share: float = 0.0  # of the training values
+    size: float = 1.0  # the value of an entry that stands alone
+    fine_size: float = 0.6  # that of one that has coarse entries beside it
+    coarse_size: float = 0.8
+    blends: bool = False  # See `write_coarse_entries`.
 
     @property
     def n_bins(self) -> int:
@@ -59,7 +62,7 @@ class Field:
 
     @property
     def n_coarse_bins(self) -> int:
-        return len(self.coarse_edges) and len(self.coarse_edges) + 1
+        return len(self.coarse_edges) and len(self.coarse_edges) + (not self.blends)
 
     @property
     def n_features(self) -> int:
@@ -79,7 +82,14 @@ class Field:
             with np.errstate(over="ignore"):
                 sizes = np.where(slots == 1, (values.numbers - self.centre) / self.spread, 1)
             return entries._replace(sizes=sizes.clip(-LARGEST_SIZE, LARGEST_SIZE))
-        return self._add_coarse_bins(values, entries) if self.n_coarse_bins else entries
+        if self.n_coarse_bins:
+            coarse = self.coarse_edges, self.blends, self.n_bins + 1
+            scales = self.size, self.fine_size, self.coarse_size
+            slots, sizes, lengths = _add_coarse_entries(slots, values.numbers, *coarse, *scales)
+            return entries._replace(slots=slots, sizes=sizes, lengths=lengths)
+        if self.size == 1:
+            return entries
+        return entries._replace(sizes=np.full(len(slots), self.size, dtype=np.float32))
 
     def _find_slots(self, values: Values) -> Array:
         places = self.known.find(values.keys)
@@ -104,13 +114,27 @@ class Field:
         slots[binned] = find_bins(self.edges, values.numbers[binned])
         slots[rare] = RARE
 
-    def _add_coarse_bins(self, values: Values, fine: Entries) -> Entries:
-        coarse = find_bins(self.coarse_edges, values.numbers)
-        has_two = (coarse != RARE) & (fine.slots != RARE)
-        lengths = 1 + has_two
-        seconds = lengths.cumsum()[has_two] - 1
-        slots = np.repeat(fine.slots, lengths)
-        sizes = np.ones(len(slots), dtype=np.float32)
-        slots[seconds] = coarse[has_two] + self.n_bins
-        sizes[seconds - 1], sizes[seconds] = FINE_SIZE, COARSE_SIZE
-        return fine._replace(slots=slots, sizes=sizes, lengths=lengths)
+
+@compiled
+def _add_coarse_entries(
+    fine: Array,
+    numbers: Array,
+    edges: Array,
+    blends: bool,
+    first: int,
+    size: float,
+    fine_size: float,
+    coarse_size: float,
+) -> tuple[Array, Array, Array]:
+    """The slots, sizes and lengths of `Entries`."""
+    slots, sizes = np.empty(3 * len(fine), np.int32), np.empty(3 * len(fine), np.float32)
+    lengths, end = np.ones(len(fine), np.int32), 0
+    for row, number in enumerate(numbers):
+        slots[end], sizes[end] = fine[row], size
+        if fine[row] != RARE and not np.isnan(number):
+            sizes[end] = fine_size
+            lengths[row] += write_coarse_entries(
+                edges, blends, number, first, coarse_size, slots[end + 1 :], sizes[end + 1 :]
+            )
+        end += lengths[row]
+    return slots[:end], sizes[:end], lengths

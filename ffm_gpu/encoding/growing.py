@@ -24,8 +24,8 @@ from ffm_gpu.streaming import Budget
 def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder, int, Renumbering]:
     """The grown encoder, the count of rows, and how the features have changed.
 
-    An admitted value's parent is its field's rare feature, or its bin. Roles, fields and bins stay
-    as they are, and so does `old`.
+    An admitted value's parent is its field's rare feature, or its bin. Roles, fields, bins, sizes
+    and crosses stay as they are, and so does `old`.
     """
     surveys: dict[str, _LaterSurvey] = {}
 
@@ -38,6 +38,8 @@ def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder
     check_integer("n_features", new.n_features, most=MAX_FEATURES)
 
     former_slots = [slots for survey in surveys.values() for slots in survey.former_slots]
+    if old.crosses:
+        former_slots.append(np.empty(0, dtype=np.int64))
     is_child, parents = np.zeros(new.n_features, dtype=bool), []
     for (_, before), (_, after), slots, start, stop in zip(
         old.fields, new.fields, former_slots, new.starts[:-1], new.starts[1:], strict=True
@@ -45,6 +47,7 @@ def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder
         is_child[stop - len(after.known) : stop] = before.known.find(after.known.keys) == ABSENT
         parents.append(start + slots)  # The slots before the known keys keep their places.
     new_ids, children = np.flatnonzero(~is_child), np.flatnonzero(is_child)
+    new.crosses = old.crosses and old.crosses.renumber(new_ids)
     return new, n_rows, Renumbering(new_ids, children, np.concatenate(parents))
 
 

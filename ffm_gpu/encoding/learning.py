@@ -1,24 +1,34 @@
 """Learn a field's vocabulary and bins from the counts of its training values."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.encoding.bins import find_bins, log_edges, quantile_edges
+from ffm_gpu.encoding.bins import find_bins, log_edges, quantile_edges, quantile_peaks
 from ffm_gpu.encoding.fields import BINNED_SHARE, RARE, Field, Method
 from ffm_gpu.encoding.keys import ABSENT, KeySet
 from ffm_gpu.encoding.records import Records
-from ffm_gpu.encoding.smoothness import count_rows_to_beat_a_bin
+from ffm_gpu.encoding.smoothness import Smoothness
 from ffm_gpu.encoding.tally import Counts
 from ffm_gpu.encoding.values import EXACT_FLOATS
 from ffm_gpu.settings import MAX_FEATURES, check_integer
 
 _LARGE_TABLE = 100_000  # rows
 _AUTO_MIN_COUNTS = {"small": 3, "large": 10}
-_AUTO_COARSE_BINS = {"small": 8, "large": 0}
+_AUTO_BINS = {"small": 64, "large": 32}
+_AUTO_COARSE_BINS = {"small": 16, "large": 0}
+_FEWEST_ROWS_TO_CROSS = 5000
+_MOST_CROSSES = 1024
 _ROWS_PER_BIN = 20
+_FEW_NUMBERS = 8  # They have rows enough each, and need no coarse bins.
+_VALUES_PER_COARSE_BIN = 1.5  # at least; with one each, no value would learn from another
+
+# An entry's size scales how fast its feature learns. Features with few rows overfit first, so
+# theirs is smaller, and one early stop then suits all fields.
+_ROWS_FOR_FULL_SIZE = 100
+_MEASURE_SIZES, _ID_SIZES = (0.4, 1.0), (1.0, 0.35)  # of the fine and of the coarse entries
 
 
 @dataclass(frozen=True)
@@ -26,17 +36,37 @@ class Limits:
     """How many features a field gets. `Encoder` documents the attributes."""
 
     min_count: int | Literal["auto"]
-    n_bins: int
+    n_bins: int | Literal["auto"]
     n_coarse_bins: int | Literal["auto"]
     hash_size: int
+    n_crosses: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if self.min_count != "auto":
             check_integer("min_count", self.min_count)
         if self.n_coarse_bins != "auto":
             check_integer("n_coarse_bins", self.n_coarse_bins, least=0)
-        check_integer("n_bins", self.n_bins, least=2)
+        if self.n_crosses != "auto":
+            check_integer("n_crosses", self.n_crosses, least=0, most=_MOST_CROSSES)
+        if self.n_bins != "auto":
+            check_integer("n_bins", self.n_bins, least=2)
         check_integer("hash_size", self.hash_size, most=MAX_FEATURES)
+
+    def seeks_crosses(self, n_rows: int) -> bool:
+        if self.n_crosses == "auto":
+            return _FEWEST_ROWS_TO_CROSS <= n_rows < _LARGE_TABLE
+        return self.n_crosses > 0
+
+
+class _Choice(NamedTuple):
+    """Which of a field's values get a feature of their own."""
+
+    keys: Array
+    numbers: Array  # all that are distinct, rising
+    counts: Array
+    is_own: Array  # for each number
+    smoothness: Smoothness
+    telling_rows: float  # See `Smoothness.count_telling_rows`.
 
 
 class Learner:
@@ -47,16 +77,19 @@ class Learner:
         min_count, n_coarse_bins = limits.min_count, limits.n_coarse_bins
         self.min_count = _AUTO_MIN_COUNTS[size] if min_count == "auto" else min_count
         self._n_coarse_bins = _AUTO_COARSE_BINS[size] if n_coarse_bins == "auto" else n_coarse_bins
-        self._n_bins, self._hash_size = limits.n_bins, limits.hash_size
-        self._label_spread = label_spread
+        self._n_bins = _AUTO_BINS[size] if limits.n_bins == "auto" else limits.n_bins
+        self._hash_size, self._label_spread = limits.hash_size, label_spread
 
     def fit(self, method: Method, tally: Counts) -> Field:
         if method == "hash":
             return Field(method, hash_size=self._hash_size)
-        distinct, counts, keys, is_own = self._choose_features(method, tally)
+        choice = self._choose_features(method, tally)
+        keys, distinct, counts, is_own, _, _ = choice
         words = tally.frequent.counts[np.isnan(tally.frequent.numbers) | (method == "category")]
         rare_share = float((tally.total - words.sum() - counts.sum()) / (tally.total or 1))
         field = Field(method, KeySet(keys), rare_share=rare_share)
+        if self._n_coarse_bins and method in ("category", "integer", "bins"):
+            field = self._soften(field, choice, tally.total)
         if len(distinct) == 0:
             return field
         if method == "value":
@@ -64,47 +97,70 @@ class Learner:
             return replace(field, centre=centre, spread=spread or abs(centre) or 1.0)
         if method == "log":
             return replace(field, edges=log_edges(distinct, counts, self.min_count))
-        if 1 < self._n_coarse_bins < min(len(distinct), self._count_bins(counts)):
-            field = replace(
-                field, coarse_edges=quantile_edges(distinct, counts, self._n_coarse_bins)
-            )
         counts = np.where(is_own, BINNED_SHARE * counts, counts)  # the rows that train the bins
         return replace(field, edges=quantile_edges(distinct, counts, self._count_bins(counts)))
 
     def grow(self, field: Field, tally: Counts) -> tuple[Field, Array]:
         """`field`, knowing the values that `fit` would; and the slot that each new one had."""
-        keys = self._choose_features(field.method, tally)[2]
+        keys = self._choose_features(field.method, tally).keys
         keys = keys[field.known.find(keys) == ABSENT]
         numbers = tally.frequent.numbers[tally.frequent.keys.searchsorted(keys)]
         slots = find_bins(field.edges, numbers) if field.n_bins else np.full(len(keys), RARE)
         known = KeySet(np.sort(np.concatenate([field.known.keys, keys])))
         return replace(field, known=known), slots
 
-    def _choose_features(self, method: Method, tally: Counts) -> tuple[Array, Array, Array, Array]:
-        """The rising numbers, their counts, the keys that get a feature, and which numbers do."""
+    def _choose_features(self, method: Method, tally: Counts) -> _Choice:
         frequent = tally.frequent
         places = np.flatnonzero(~np.isnan(frequent.numbers) & (method == "integer"))
         places = places[np.argsort(frequent.numbers[places])]
         integers, (others, other_counts) = frequent[places], tally.others.read()
+        is_exact = abs(integers.numbers) < EXACT_FLOATS
+        smoothness = self._judge(integers[is_exact])
+        # A value that would fill a bin loses nothing by standing alone.
+        bin_size = (integers.counts.sum() + other_counts.sum()) / self._n_bins
+        needed = min(smoothness.rows_to_beat_a_bin, bin_size)
         is_kept = np.ones(len(frequent), dtype=bool)
-        is_kept[places] = self._choose_integers(integers, other_counts.sum())
+        is_kept[places] = is_exact & (integers.counts >= needed)
         at = others.searchsorted(integers.numbers)
-        return (
+        return _Choice(
+            frequent.keys[is_kept],
             np.insert(others, at, integers.numbers),
             np.insert(other_counts.astype(np.float64), at, integers.counts),
-            frequent.keys[is_kept],
             np.insert(np.zeros(len(others), dtype=bool), at, is_kept[places]),
+            smoothness,
+            smoothness.count_telling_rows(integers.counts[is_exact]),
         )
 
-    def _choose_integers(self, integers: Records, n_others: float) -> Array:
-        """Which of these frequent, rising integers do better alone than in a bin."""
-        counts, is_own = integers.counts, abs(integers.numbers) < EXACT_FLOATS
-        if self._label_spread is None or not is_own.any():
-            return is_own
-        means = integers.totals[is_own] / counts[is_own] / self._label_spread
-        needed = count_rows_to_beat_a_bin(means, counts[is_own])
-        # A value that would fill a bin loses nothing by standing alone.
-        return is_own & (counts >= min(needed, (counts.sum() + n_others) / self._n_bins))
+    def _judge(self, integers: Records) -> Smoothness:
+        if self._label_spread is None:
+            return Smoothness()
+        return Smoothness.of(
+            integers.totals / integers.counts / self._label_spread, integers.counts
+        )
+
+    def _soften(self, field: Field, choice: _Choice, total: float) -> Field:
+        """Add coarse bins, and give each kind of entry the size that the evidence warrants.
+
+        Sizes are rounded, so that they do not depend on the order in which labels were summed.
+        """
+        rows_per_feature = max(1.0, float(total) / (len(choice.keys) + 1))
+        trust = min(1.0, rows_per_feature / _ROWS_FOR_FULL_SIZE) ** (1 / 3)
+        n_peaks = min(
+            self._n_coarse_bins,
+            self._count_bins(choice.counts) - 1,
+            round(len(choice.numbers) / _VALUES_PER_COARSE_BIN),
+        )
+        if n_peaks < 2 or len(choice.numbers) <= _FEW_NUMBERS:
+            return replace(field, size=round(trust, 2))
+        fine, coarse = _ID_SIZES if choice.smoothness.is_id else _MEASURE_SIZES
+        telling_share = choice.telling_rows / float(choice.counts.sum())
+        return replace(
+            field,
+            coarse_edges=quantile_peaks(choice.numbers, choice.counts, n_peaks),
+            blends=True,
+            fine_size=round(max(fine * trust, telling_share), 2),
+            coarse_size=round(coarse * (1 - telling_share / 2), 2),
+        )
 
     def _count_bins(self, counts: Array) -> int:
         return min(self._n_bins, max(2, int(counts.sum() // _ROWS_PER_BIN)))

@@ -7,17 +7,18 @@ import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.crosses import MOST_QUESTIONS, Crosses
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fields import Field, Method
 from ffm_gpu.encoding.keys import KeySet
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.times import PARTS
-from ffm_gpu.settings import check_integer
+from ffm_gpu.settings import check_integer, check_number
 
 
 def pack(encoder: Encoder) -> tuple[dict[str, Any], dict[str, Array]]:
     fields = [field for _, field in encoder.fields]
-    header = {
+    header: dict[str, Any] = {
         "roles": encoder.roles,
         "limits": asdict(encoder.limits),
         "names": encoder.names,
@@ -27,6 +28,8 @@ def pack(encoder: Encoder) -> tuple[dict[str, Any], dict[str, Array]]:
             for name, column in encoder.columns.items()
         ],
     }
+    if crosses := encoder.crosses:
+        header["crosses"] = {"questions": crosses.questions.tolist(), "size": crosses.size}
     return header, {
         "keys": np.concatenate([field.known.keys for field in fields]),
         "edges": np.concatenate([run for f in fields for run in (f.edges, f.coarse_edges)]),
@@ -65,7 +68,20 @@ def unpack(
         encoder.columns[name] = _check_column(name, Column(fields=fields, **column))
     if keys.n_left or edges.n_left or not encoder.columns:
         raise ValueError("its encoder's columns do not match their tables")
+    if "crosses" in header:
+        encoder.crosses = _unpack_crosses(encoder.starts, **header["crosses"])
     return encoder
+
+
+def _unpack_crosses(starts: Array, questions: Any, size: float) -> Crosses:
+    """`starts` are those of the columns' fields."""
+    asked = np.array(questions)
+    has_shape = asked.ndim == 3 and asked.shape[1] <= MOST_QUESTIONS and asked.shape[2] == 3
+    if has_shape and asked.dtype.kind == "i":
+        fields, owners = asked[..., :1], starts.searchsorted(asked[..., 1:], side="right") - 1
+        if ((owners == fields) & (fields >= 0) & (fields < len(starts) - 1)).all():
+            return Crosses(asked.astype(np.int32), check_number("size", size))
+    raise ValueError("its encoder's crosses are malformed")
 
 
 def _check_column(name: str, column: Column) -> Column:
@@ -75,6 +91,7 @@ def _check_column(name: str, column: Column) -> Column:
         is_sound &= part in parts and field.method in get_args(Method)
         is_sound &= bool(check_integer("hash_size", field.hash_size, 0)) == (field.method == "hash")
         is_sound &= bool(np.isfinite(field.centre)) and 0 < field.spread < np.inf
+        is_sound &= all(0 < s <= 1 for s in (field.size, field.fine_size, field.coarse_size))
     if not is_sound:
         raise ValueError(f"its encoder's column {name!r} is malformed")
     return column

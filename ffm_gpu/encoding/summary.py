@@ -41,7 +41,8 @@ def summarize(encoder: Encoder, bytes_per_feature: int, table: Any = None) -> Su
     unseen = [None] * len(encoder.fields)
     if table is not None:
         unseen = encoder.measure_rare_shares(table).tolist()
-    roles = [column.role for column in encoder.columns.values() for _ in column.fields]
+    roles: list[str] = [column.role for column in encoder.columns.values() for _ in column.fields]
+    roles += ["crosses"] * bool(encoder.crosses)
     summary = Summary()
     for (name, field), role, share in zip(encoder.fields, roles, unseen, strict=True):
         n_bytes = (

@@ -1,6 +1,7 @@
 """Learn one column from all its blocks: its role, and then its fields."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -94,9 +95,10 @@ class FirstSurvey:
             return self._finish_times(learner, spill)
         method = reading.method
         counts = self.tallies.pop("").finish(method, learner.min_count, spill)
+        field = learner.fit(method, counts)
         return Column(
             reading.role,
-            {"": learner.fit(method, counts)},
+            {"": replace(field, size=1.0) if reading.is_list else field},
             reading.is_list,
             verbatim=counts.verbatim,
             has_words=traits.n_words > 0,

@@ -29,7 +29,7 @@ def find_vectors(model: Any, column: Any, value: Any) -> list[Feature]:
     """The features that `value` has in `column`.
 
     A category has one. A time has one for each part, a list one for each item, and a number may
-    have a coarse bin beside its fine one.
+    have one or two coarse bins beside its fine one.
 
     Parameters
     ----------

@@ -18,7 +18,7 @@ from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import Origin, State, check_memory
 from ffm_gpu.vocabulary import Numbering, Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Precision = Literal["float32", "float16"]
 """The type of the factors in a serving export."""

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.encoding.bins import find_bins
+from ffm_gpu.encoding.bins import find_bins, write_coarse_entries
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.fields import COARSE_SIZE, FINE_SIZE, LARGEST_SIZE, RARE
+from ffm_gpu.encoding.fields import LARGEST_SIZE, RARE
 from ffm_gpu.encoding.keys import compiled, float_keys
 from ffm_gpu.encoding.text import Kind, scan
 from ffm_gpu.encoding.values import EXACT_FLOATS
@@ -24,7 +24,8 @@ _FIELD = np.dtype(
         *((name, np.int64) for name in ("n_bins", "n_coarse_bins")),
         *((name, np.int64) for name in ("first_key", "n_keys", "first_edge")),
         *((name, np.float64) for name in ("centre", "spread")),
-        *((name, np.bool_) for name in ("is_value", "verbatim", "has_long_ids")),
+        *((name, np.float64) for name in ("size", "fine_size", "coarse_size")),
+        *((name, np.bool_) for name in ("is_value", "verbatim", "has_long_ids", "blends")),
     ],
     align=True,
 )
@@ -39,8 +40,9 @@ def describe_fields(encoder: Encoder) -> Array:
         for field in column.fields.values():
             slots = first_feature, field.hash_size, field.n_bins, field.n_coarse_bins
             places = first_key, len(field.known), first_edge
-            flags = field.method == "value", column.verbatim, column.has_long_ids
-            structs.append((len(structs), *slots, *places, field.centre, field.spread, *flags))
+            scales = field.centre, field.spread, field.size, field.fine_size, field.coarse_size
+            flags = field.method == "value", column.verbatim, column.has_long_ids, field.blends
+            structs.append((len(structs), *slots, *places, *scales, *flags))
             first_feature += field.n_features
             first_key += len(field.known)
             first_edge += len(field.edges) + len(field.coarse_edges)
@@ -58,8 +60,8 @@ def encode_cells(
     numerals that an answer of `UNPARSED` lists in place of the entries. The answer is `DOUBTFUL`
     where the encoder might raise.
     """
-    ids = np.empty((2, 2 * len(floats)), dtype=np.int64)
-    values = np.empty(2 * len(floats), dtype=np.float32)
+    ids = np.empty((2, 3 * len(floats)), dtype=np.int64)
+    values = np.empty(3 * len(floats), dtype=np.float32)
     text = np.frombuffer(spelt, np.uint8)
     offsets = _find_offsets(text)
     if len(offsets) != len(floats) + 1:
@@ -80,16 +82,14 @@ def encode_cells(
             if _is_doubtful(field, kind, number[0], slot):
                 return DOUBTFUL, ids, values
             ids[0, n_entries], ids[1, n_entries] = field.number, field.first_feature + slot
-            values[n_entries] = counts[place] ** -0.5 if counts[place] > 1 else 1
+            values[n_entries] = counts[place] ** -0.5 if counts[place] > 1 else field.size
             if field.is_value and slot == 1:
                 size = (number[0] - field.centre) / field.spread
                 values[n_entries] = min(max(size, -LARGEST_SIZE), LARGEST_SIZE)
             elif field.n_coarse_bins and not np.isnan(number[0]):
-                coarse_edges = edges[field.first_edge + field.n_bins - 1 :]
-                slot = field.n_bins + find_bins(coarse_edges[: field.n_coarse_bins - 1], number)[0]
-                values[n_entries], values[n_entries + 1] = FINE_SIZE, COARSE_SIZE
-                n_entries += 1
-                ids[0, n_entries], ids[1, n_entries] = field.number, field.first_feature + slot
+                values[n_entries], rest = field.fine_size, slice(n_entries + 1, n_entries + 3)
+                ids[0, rest] = field.number
+                n_entries += _write_coarse(field, number[0], edges, ids[1, rest], values[rest])
             cell += 1
             n_entries += 1
     return n_entries, ids, values
@@ -132,6 +132,15 @@ def _find_slot(field: Any, key: np.uint64, number: Array, known: Array, edges: A
     if field.n_bins:
         return find_bins(edges[field.first_edge :][: field.n_bins - 1], number)[0]
     return RARE
+
+
+@compiled
+def _write_coarse(field: Any, number: float, edges: Array, features: Array, values: Array) -> Any:
+    start, n_edges = field.first_edge + field.n_bins - 1, field.n_coarse_bins - (not field.blends)
+    own, first = edges[start : start + n_edges], field.first_feature + field.n_bins + 1
+    return write_coarse_entries(
+        own, field.blends, number, first, field.coarse_size, features, values
+    )
 
 
 @compiled

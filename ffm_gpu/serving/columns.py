@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.cpu.desk import Request
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError
+from ffm_gpu.rows import HOLE, Rows
+from ffm_gpu.serving.ranking import Candidates
 from ffm_gpu.serving.records import RecordEncoder
-from ffm_gpu.serving.requests import NO_ENTRIES
+from ffm_gpu.serving.requests import NO_ENTRIES, rows_of
 
 _MOST_SPLITS = 64  # that stay prepared
 
@@ -22,8 +26,38 @@ class Columns:
     def __init__(self, encoder: Encoder, tensors: dict[str, Array]) -> None:
         self.encoder, self._names = encoder, frozenset(encoder.columns)
         self._select = lru_cache(_MOST_SPLITS)(partial(RecordEncoder, encoder, tensors))
-        self.whole = self._select(self._names)
+        self._whole = self._select(self._names)
         self._owners = [name for name, column in encoder.columns.items() for _ in column.fields]
+        self._first_cross = int(encoder.starts[len(self._owners)])
+        self._nothing_shared = np.full(len(self._owners), HOLE)
+
+    def encode_record(self, record: Mapping[Any, Any]) -> Request:
+        request = self._whole.encode(record, "record")
+        if not (crosses := self.encoder.crosses):
+            return request
+        fields, features, values, n_entries = request
+        entries = np.array([0, n_entries]), fields, features, values
+        _, fields, features, values = crosses.extend(
+            self._nothing_shared, *entries, self._first_cross
+        )
+        return Request(fields, features, values, len(features))
+
+    def cross(self, context: Request, candidates: Candidates) -> Candidates:
+        """Give the candidates their crosses with the context, unless either has some already."""
+        (data, first_field), field = candidates, len(self._owners)
+        if not (crosses := self.encoder.crosses):
+            return candidates
+        _, context_fields, context_features, _ = rows_of(context).entries()
+        offsets, fields, features, values = data.rows.moved(np).entries()
+        fields = fields + np.int32(first_field)
+        if max(fields.max(initial=0), context_fields.max(initial=0)) >= field:
+            return candidates
+        shared = self._nothing_shared.copy()
+        shared[context_fields] = context_features  # A field's last entry stays.
+        rows = Rows(features, values, offsets, fields)
+        return Candidates(
+            Dataset(crosses.add_to(rows, shared, self._first_cross), source=data.source)
+        )
 
     def name_cells(self, row: Any, source: str, is_whole: bool) -> Any:
         """A flat row of raw values as a dict. Other forms of a row stay as they are.

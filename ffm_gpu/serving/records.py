@@ -55,6 +55,7 @@ class RecordEncoder:
     def __init__(self, encoder: Encoder, tensors: dict[str, Array], names: Collection[str]) -> None:
         self._encoder = part = copy.copy(encoder)
         part.named = True  # A part of an array goes by its columns' numbers.
+        part.crosses = None  # They span all columns, so `Columns` adds them.
         part.columns = {name: column for name, column in encoder.columns.items() if name in names}
         owners = [name for name, column in encoder.columns.items() for _ in column.fields]
         self._fields = describe_fields(encoder)[[name in names for name in owners]]

@@ -84,7 +84,7 @@ class Scorer:
         if self._columns and type(record) is not dict:
             record = self._columns.name_cells(record, "record", is_whole=True)
         if type(record) is dict or isinstance(record, Mapping):
-            request = self._get_columns("record").whole.encode(record, "record")
+            request = self._get_columns("record").encode_record(record)
         else:
             request = read_request(record, "record")
         score, scale = self._server.score(request), self._state.scale
@@ -155,6 +155,9 @@ class Scorer:
 
     def _score(self, context: Request, candidates: Candidates) -> Array:
         self._check_ids()  # For many rows, a table is built from them.
+        if self._columns and self._columns.encoder.crosses:
+            check_request(self._state, context, "context")
+            candidates = self._columns.cross(context, candidates)
         scores = score_on_cpu(self._state, self._server, context, candidates)
         if not np.isfinite(scores).all():
             self._check_weights()

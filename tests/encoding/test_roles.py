@@ -88,12 +88,42 @@ def test_a_common_number_takes_one_bin_and_leaves_the_others():
     assert edges.tolist() == [0.5, 3.5, 6.5]
 
 
-def test_small_tables_give_a_number_a_coarse_bin_too():
-    encoder = Encoder(n_bins=4, n_coarse_bins=2).fit({"x": np.arange(100) + 0.5})
-    rows = encoder.transform({"x": [1, 30, None, 99]}).to_rows()
+def test_small_tables_blend_a_number_between_two_coarse_bins():
+    encoder = Encoder(n_bins=4, n_coarse_bins=3).fit({"x": np.arange(101) + 0.5})
+    assert encoder.fields[0][1].coarse_edges.tolist() == [0.5, 50.5, 100.5]
+    rows = encoder.transform({"x": [-np.inf, 13, 50.5, 75.5, 1e300, None]}).to_rows()
     slots = [[feature for _, feature, _ in row] for row in rows]
-    assert slots == [[1, 5], [2, 5], [RARE], [4, 6]]
-    assert_allclose([sum(value**2 for *_, value in row) for row in rows], 1, rtol=1e-6)
+    assert slots == [[1, 5], [1, 5, 6], [3, 6], [3, 6, 7], [4, 7], [RARE]]
+    values = [value for row in rows for *_, value in row]
+    quarter, half = np.array([3, 1]) / 10**0.5, [0.5**0.5] * 2
+    assert_allclose(values, [0.4, 1, 0.4, *quarter, 0.4, 1, 0.4, *half, 0.4, 1, 1], rtol=1e-6)
+
+
+def test_blending_takes_the_widest_range_of_numbers():
+    numbers = [-np.inf, *np.linspace(-1, 1, 98), np.inf]
+    encoder = Encoder(n_coarse_bins=2).fit({"x": numbers})
+    (row,) = encoder.transform({"x": [0.0]}).to_rows()
+    assert_allclose([value for *_, value in row[1:]], [0.5**0.5] * 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("n_coarse_bins", "expected"), [("auto", [1, 0.5]), (0, [1, 1])])
+def test_features_with_few_rows_get_smaller_entries(n_coarse_bins, expected):
+    table = {"site": ["a", "b"] * 500, "user": [f"u{row % 79}" for row in range(1000)]}
+    row = Encoder(n_coarse_bins=n_coarse_bins).fit(table).transform(table).to_rows()[0]
+    assert [value for *_, value in row] == expected
+
+
+def test_the_labels_decide_between_a_value_and_its_neighbours():
+    rng = np.random.default_rng(0)
+    age, day, user = rng.integers(100, size=(3, 20_000))
+    effects = age / 50 + day / 25 + rng.normal(size=100)[day] / 2 + rng.normal(size=100)[user]
+    encoder = Encoder(n_crosses=0).fit(
+        {"age": age, "day": day, "user": user}, effects + rng.normal(size=20_000)
+    )
+    smooth, rough, unordered = (field for _, field in encoder.fields)
+    assert smooth.fine_size < smooth.coarse_size / 2
+    assert rough.fine_size > rough.coarse_size > 0.5
+    assert unordered.fine_size > 4 * unordered.coarse_size
 
 
 def test_log_bins_are_the_criteo_winners():

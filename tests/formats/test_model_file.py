@@ -83,7 +83,7 @@ def documented():
     return names
 
 
-@pytest.mark.parametrize("name", ["format_1", "estimator_1", "export_1"])
+@pytest.mark.parametrize("name", ["format_1", "estimator_1", "estimator_2", "export_1"])
 def test_the_documented_scorer_is_right(documented, name):
     expected = json.loads((GOLDEN / f"{name}.json").read_text())
     found = [documented["predict"](GOLDEN / f"{name}.safetensors", row) for row in expected["rows"]]
@@ -114,10 +114,12 @@ def test_the_documented_keys_are_right(documented):
         ('"hash_size": 8, "centre"', '"hash_size": 0, "centre"', "column 'user' is malformed"),
         ('"classes": ["no", "yes"]', '"classes": null', "not a whole model"),
         ('"params": {', '"params": {"n_layers": 2, ', "n_layers"),
+        ('"coarse_size": ', '"coarse_size": -', "is malformed"),
+        ('"questions": [[[', '"questions": [[[9', "crosses are malformed"),
     ],
 )
 def test_an_inconsistent_estimator_is_refused(tmp_path, old, new, message):
-    path = GOLDEN / "estimator_1.safetensors"
+    path = GOLDEN / "estimator_2.safetensors"
     with safe_open(path, "numpy") as file:
         header = file.metadata()["ffm_gpu"].replace(old, new)
     save_file(load_file(path), tmp_path / "model", {"ffm_gpu": header})

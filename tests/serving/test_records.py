@@ -149,9 +149,10 @@ def test_a_record_scores_as_in_a_regressor_of_unnamed_columns(path):
     assert_allclose(found, model.predict(table[:5]), rtol=1e-6)
 
 
-def test_the_golden_estimator_is_served():
-    expected = json.loads((GOLDEN / "estimator_1.json").read_text())
-    scorer = Scorer(GOLDEN / "estimator_1.safetensors", verify=True)
+@pytest.mark.parametrize("name", ["estimator_1", "estimator_2"])
+def test_the_golden_estimator_is_served(name):
+    expected = json.loads((GOLDEN / f"{name}.json").read_text())
+    scorer = Scorer(GOLDEN / f"{name}.safetensors", verify=True)
     assert_allclose([*map(scorer.predict, expected["table"])], expected["predictions"], rtol=1e-5)
 
 
