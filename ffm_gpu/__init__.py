@@ -12,6 +12,7 @@ from ffm_gpu.errors import (
     ModelFileError,
     OutOfMemoryError,
     SettingError,
+    WorkerError,
 )
 from ffm_gpu.exporting import export_libffm, export_onnx
 from ffm_gpu.files import Files
@@ -45,6 +46,7 @@ __all__ = [
     "OutOfMemoryError",
     "Scorer",
     "SettingError",
+    "WorkerError",
     "explain",
     "export_libffm",
     "export_onnx",

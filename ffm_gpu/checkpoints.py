@@ -28,8 +28,8 @@ class Checkpoint:
         every: float | None = None,
         attachment: Callable[[], Attachment] | None = None,
     ) -> None:
-        self.path, self._attachment = path, attachment
-        self._every = every if every is None else check_number("checkpoint_every", every, True)
+        self.path, self.attachment = path, attachment
+        self.every = every if every is None else check_number("checkpoint_every", every, True)
         self._due = 0.0
 
     def open(self, n_bytes: int) -> MappedModel | None:
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def write(self, state: State, progress: Attachment) -> None:
         """Every tensor of `progress` is shaped like the state's table."""
-        attachment = self._attachment() if self._attachment else None
+        attachment = self.attachment() if self.attachment else None
         write_state(state, self.path, attachment, checkpoint=progress)
 
     def place(self, mapped: Array, target: Array) -> Array:
@@ -63,7 +63,7 @@ class Checkpoint:
 
     def _wait(self, write_seconds: float) -> None:
         automatic = max(_SHORTEST_WAIT, _WAIT_PER_WRITE * write_seconds)
-        self._due = time.monotonic() + (automatic if self._every is None else self._every)
+        self._due = time.monotonic() + (automatic if self.every is None else self.every)
 
 
 def as_checkpoint(given: PathLike | Checkpoint | None, every: float | None) -> Checkpoint | None:

@@ -25,5 +25,9 @@ class OutOfMemoryError(FFMError, MemoryError):
     """The model or the data does not fit on the device."""
 
 
+class WorkerError(FFMError, RuntimeError):
+    """A Dask worker was lost, and with it its part of the model."""
+
+
 class DivergenceError(FFMError, FloatingPointError):
     """Training overflowed. The model holds its last good weights."""

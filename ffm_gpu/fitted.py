@@ -20,6 +20,9 @@ class Fitted:
     model: FFM
     predictor: "Predictor | None" = None
 
+    def __post_init__(self) -> None:
+        self.model._require_weights()
+
     @classmethod
     def of(cls, source: Any) -> "Fitted":
         """Take an `FFM`, an estimator, or the `Predictor` inside one."""

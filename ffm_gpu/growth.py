@@ -7,7 +7,7 @@ import numpy as np
 
 from ffm_gpu.arrays import Array, move
 from ffm_gpu.backends.contract import Backend, Layout, Weights
-from ffm_gpu.backends.counter import Purpose, derive_key
+from ffm_gpu.backends.counter import Purpose, derive_key, skip
 from ffm_gpu.rows import HOLE
 from ffm_gpu.settings import check_layout
 from ffm_gpu.state import State, check_memory
@@ -54,11 +54,17 @@ def admit(
     growth = plan_growth(state, data, backend.n_threads, parents)
     if growth is None:
         return state
-    old = state.weights
-    check_memory(backend, growth.layout, 1 + (old.squares is not None), "The grown model")
-    new = Weights(growth.layout, backend.zeros(growth.layout.shape))
+    check_memory(backend, growth.layout, 1 + (state.weights.squares is not None), "The grown model")
+    return replace(state, weights=enlarge(state, backend, growth), vocabulary=growth.vocabulary)
+
+
+def enlarge(state: State, backend: Backend, growth: Growth, first_feature: int = 0) -> Weights:
+    """The grown weights. They may be a run of a larger model's, from its `first_feature` on."""
+    old, layout = state.weights, growth.layout
+    new = Weights(layout, backend.zeros(layout.shape))
     key = derive_key(state.seed, Purpose.START, state.n_epochs + 1)
-    backend.randomize(new, key, *state.settings.start_range(growth.layout.n_factors))
+    key = skip(key, first_feature * layout.n_fields * layout.n_factors)
+    backend.randomize(new, key, *state.settings.start_range(layout.n_factors))
 
     # A vector that these rows will not train must not keep its random start.
     is_absent = np.ones(growth.layout.n_features, dtype=bool)
@@ -74,7 +80,7 @@ def admit(
     if old.squares is not None:
         new.squares = backend.zeros(growth.layout.shape)
         _copy_records(old.layout, old.squares, new.squares, growth, backend)
-    return replace(state, weights=new, vocabulary=growth.vocabulary)
+    return new
 
 
 def plan_growth(

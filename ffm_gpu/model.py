@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ffm_gpu.inputs import prepare_rows, score_strays
 from ffm_gpu.objective import sigmoid
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import State, check_memory
+from ffm_gpu.streaming import Source
 from ffm_gpu.streaming.slices import slice_if_needed
 from ffm_gpu.threads import count_threads
 from ffm_gpu.training import Epoch
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from ffm_gpu.serving.ranking import Ranking
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     device: str
     n_jobs: int | None
     deterministic: bool
@@ -105,17 +106,19 @@ class FFM:
         settings = Settings(learning_rate, l2, optimizer, loss, normalize, linear, batch_size)
         seed = secrets.randbits(63) if random_state is None else random_state
         seed = check_integer("random_state", seed, least=0)
-        options = _Options(device, n_jobs, deterministic)
-        backend = open_backend(*options)
+        state = State(Weights(layout, None), settings, seed, is_seeded=random_state is not None)
+        self._start(state, Options(device, n_jobs, deterministic))
+
+    def _start(self, state: State, options: Options) -> None:
+        """Give `state` its table of start values, and adopt it."""
+        backend, weights = open_backend(*options), state.weights
         with backend.activate():
-            check_memory(backend, layout, 1, "The model")
-            weights = Weights(layout, backend.zeros(layout.shape))
-            key = derive_key(seed, Purpose.START)
-            backend.randomize(weights, key, *settings.start_range(layout.n_factors))
+            check_memory(backend, weights.layout, 1, "The model")
+            weights.table = backend.zeros(weights.layout.shape)
+            key = derive_key(state.seed, Purpose.START)
+            backend.randomize(weights, key, *state.settings.start_range(weights.layout.n_factors))
             backend.synchronize()
-        self._adopt(
-            State(weights, settings, seed, is_seeded=random_state is not None), backend, options
-        )
+        self._adopt(state, backend, options)
 
     @classmethod
     def for_data(cls, data: Data, **settings: Any) -> "FFM":
@@ -123,9 +126,11 @@ class FFM:
 
         It ignores entries with any other id. `settings` are the other parameters of `FFM`.
         """
-        n_jobs = settings.get("n_jobs")
-        data = open_source(data, n_jobs)
-        vocabulary = Vocabulary.of_blocks(data.blocks(), count_threads(n_jobs))
+        return cls._for_source(open_source(data, settings.get("n_jobs")), settings)
+
+    @classmethod
+    def _for_source(cls, data: Source, settings: dict[str, Any]) -> Self:
+        vocabulary = Vocabulary.of_blocks(data.blocks(), count_threads(settings.get("n_jobs")))
         if len(vocabulary.features) == 0:
             missing = "entries" if data.n_rows else "rows"
             raise DataError(f"{data.source} has no {missing}; training needs at least one.")
@@ -133,10 +138,13 @@ class FFM:
         model._state.vocabulary = vocabulary
         return model
 
-    def _adopt(self, state: State, backend: Backend, options: _Options) -> None:
+    def _adopt(self, state: State, backend: Backend, options: Options) -> None:
         self._state, self._backend, self._options = state, backend, options
         self.history: list[Epoch] = []
         self.best_epoch: int | None = None
+
+    def _require_weights(self) -> None:
+        """Raise unless the tables are arrays at hand. Those of a `ShardedFFM` are not."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Host copies only, so that a model from a GPU unpickles on a machine without one."""
@@ -192,11 +200,11 @@ class FFM:
 
     def raw(self, data: Data) -> Array:
         """Each row's logit or regression value, where `data` lies: a NumPy or a CuPy array."""
-        return self._score(data, lambda scores: scores)
+        return self._score(data, gives_probabilities=False)
 
     def predict(self, data: Data) -> Array:
         """Like `raw`, but with probabilities in place of logits."""
-        return self._score(data, sigmoid) if self.settings.loss == "logistic" else self.raw(data)
+        return self._score(data, gives_probabilities=self.settings.loss == "logistic")
 
     def rank(self, context: Any, candidates: Any, top_k: int | None = None) -> "Ranking":
         """Predict for one context joined to each candidate, and give the best `top_k`.
@@ -262,6 +270,19 @@ class FFM:
         """
         schedule = fitting.Schedule(n_epochs, max_epochs, patience, held_out)
         checkpoint = as_checkpoint(checkpoint, checkpoint_every)
+        self._fit(data, eval_set, schedule, checkpoint, callback, verbose, grow)
+        return self.history[-1].train_loss
+
+    def _fit(
+        self,
+        data: Data,
+        eval_set: Data | None,
+        schedule: fitting.Schedule,
+        checkpoint: Checkpoint | None,
+        callback: Callable[[Epoch], object] | None,
+        verbose: bool,
+        grow: bool | growth.Renumbering,
+    ) -> None:
         train = open_source(data, self._options.n_jobs)
         valid = None if eval_set is None else open_source(eval_set, self._options.n_jobs)
 
@@ -270,13 +291,12 @@ class FFM:
             self._state, self.history, self.best_epoch = state, history, best_epoch or None
 
         silent = Watcher(record, callback) if callback else Watcher(record)
-        n_rows = n_epochs and n_epochs * train.n_rows
+        n_rows = schedule.n_epochs and schedule.n_epochs * train.n_rows
         watching = showing_progress(silent, n_rows) if verbose else nullcontext(silent)
         with watching as watcher, self._backend.activate():
             state = growth.grow(self._state, self._backend, train, grow)
             fitting.fit(state, self._backend, train, valid, schedule, watcher, checkpoint)
             self._backend.synchronize()
-        return self.history[-1].train_loss
 
     def partial_fit(
         self, data: Data, n_epochs: int | None = 1, eval_set: Data | None = None, **options: Any
@@ -312,27 +332,30 @@ class FFM:
         with self._backend.activate():
             write_state(self._state, path, serving=serving)
 
-    def _score(self, data: Data, link: Callable[[Array], Array]) -> Array:
+    def _score(self, data: Data, gives_probabilities: bool) -> Array:
         if isinstance(data, Dataset):
             blocks = slice_if_needed(data, self._backend).blocks()
         else:
             blocks = scan_blocks(data, self._options.n_jobs)
-        scores = [self._score_block(block, link) for block in blocks]
+        state, backend = self._state, self._backend
+        scores = [score_block(state, backend, block, gives_probabilities) for block in blocks]
         return scores[0] if len(scores) == 1 else np.concatenate(scores)
 
-    def _score_block(self, data: Dataset, link: Callable[[Array], Array]) -> Array:
-        state, backend = self._state, self._backend
-        with backend.activate():
-            rows = prepare_rows(state, backend, data)
-            if len(rows) == 0:
-                scores = backend.xp.empty(0, dtype=backend.dtype)
-            else:
-                scores = backend.score(state.weights, rows)
-            if (strays := score_strays(state, backend, data)) is not None:
-                scores = (scores + strays).astype(backend.dtype)
-            if self.settings.loss == "squared":
-                scores = state.scale.offset + state.scale.spread * scores.astype(float)
-            return move(link(scores), namespace(data.rows.features))
+
+def score_block(state: State, backend: Backend, data: Dataset, gives_probabilities: bool) -> Array:
+    """The scores of `data`, where it lies."""
+    with backend.activate():
+        rows = prepare_rows(state, backend, data)
+        if len(rows) == 0:
+            scores = backend.xp.empty(0, dtype=backend.dtype)
+        else:
+            scores = backend.score(state.weights, rows)
+        if (strays := score_strays(state, backend, data)) is not None:
+            scores = (scores + strays).astype(backend.dtype)
+        if state.settings.loss == "squared":
+            scores = state.scale.offset + state.scale.spread * scores.astype(float)
+        scores = sigmoid(scores) if gives_probabilities else scores
+        return move(scores, namespace(data.rows.features))
 
 
 def read_model(
@@ -342,7 +365,7 @@ def read_model(
     deterministic: bool,
 ) -> tuple[FFM, Attachment | None]:
     """The model that `read` puts on a backend, and whatever an estimator saved beside it."""
-    options = _Options(device, n_jobs, deterministic)
+    options = Options(device, n_jobs, deterministic)
     backend = open_backend(*options)
     model = FFM.__new__(FFM)
     with backend.activate():

@@ -134,7 +134,7 @@ class Trainer:
                 valid_loss = None if valid is None else self._validate(valid, progress, supervisor)
                 if patience is None or valid_loss is None:
                     progress.best_number = number
-                elif progress.is_best(valid_loss):
+                elif self.backend.agree(progress.is_best(valid_loss)):
                     progress.best_number = number
                     tables["best"] = copy_table(self.backend, table, tables.get("best"))
                 loss = progress.loss / (train.total_weight() or 1)

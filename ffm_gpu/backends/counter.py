@@ -22,6 +22,11 @@ def mix(key: Any, index: Any) -> Any:
     return bits ^ (bits >> np.uint64(31))
 
 
+def skip(key: int, n_outputs: int) -> int:
+    """The key whose outputs are those of `key`, less the first `n_outputs`."""
+    return (key + n_outputs * int(_GAMMA)) % 2**64
+
+
 def uniform(key: Any, index: Any) -> Any:
     """A number in [0, 1) with 24 random bits, which float32 holds exactly."""
     return np.float32(np.int32(mix(key, index) >> np.uint64(40))) * np.float32(2.0**-24)

@@ -12,7 +12,7 @@ from ffm_gpu.arrays import Array, move, namespace
 from ffm_gpu.backends.contract import Backend, Layout, Weights
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.formats.atomic import PathLike, naming_failures, replacing
-from ffm_gpu.formats.tensors import map_tensors, release_pages, write_tensors
+from ffm_gpu.formats.tensors import LazyTensor, map_tensors, release_pages, write_tensors
 from ffm_gpu.objective import Scale
 from ffm_gpu.settings import Settings, check_integer, check_layout
 from ffm_gpu.state import Origin, State, check_memory
@@ -57,19 +57,22 @@ class MappedModel:
                 if numbering.ids[0] < 0 or (numbering.ids[1:] <= numbering.ids[:-1]).any():
                     raise ValueError(f"its {name} do not have rising ids")
 
-    def check_weights(self) -> None:
-        """Read the weights. Raises ValueError on a fault."""
-        for block in _cut_into_blocks(self.state.weights.layout.shape):
-            _find_largest(self.read_records(block))
+    def check_weights(self) -> float:
+        """Read the weights, and give the largest size among them. Raises ValueError on a fault."""
+        largest = 0.0
+        for block in cut_into_blocks(self.state.weights.layout.shape):
+            largest = max(largest, _find_largest(self.read_records(block)))
             release_pages(self.state.weights.table)
+        return largest
 
-    def read_records(self, block: slice) -> Array:
-        """Some rows of the table that the backends compute on."""
+    def read_records(self, block: Any) -> Array:
+        """A slice of the table that the backends compute on, or some rows with the bias last."""
         weights = self.state.weights
         if self.linear is None:
             return weights.table[block]
-        factors, linear = weights.table[block], self.linear[block]
+        linear, n_features = self.linear[block], weights.layout.n_features
         records = np.zeros((len(linear), weights.layout.width), dtype=np.float32)
+        factors = weights.table[block if isinstance(block, slice) else block[block < n_features]]
         records[: len(factors), : weights.layout.tail] = factors
         records[:, weights.layout.tail] = linear
         return records
@@ -109,16 +112,23 @@ def _export_weights(weights: Weights, serving: Precision | None) -> dict[str, Ar
     table, tail = weights.table, weights.layout.tail
     if serving is None:
         return {"table": table} | ({} if weights.squares is None else {"squares": weights.squares})
+    single, n_rows = np.dtype(np.float32), table.shape[0]
     if serving == "float32":
-        return {"table": table.astype(np.float32, copy=False)}
+        return {"table": LazyTensor(table.shape, single, table.__getitem__)}
     if serving != "float16":
         raise SettingError(f"serving is {serving!r}; use 'float32', 'float16' or None.")
-    factors = table[:-1, :tail]
-    if (largest := _find_largest(factors)) > _LARGEST_HALF:
-        raise SettingError(
-            f"serving is 'float16', which cannot hold a factor of {largest:g}; use 'float32'."
-        )
-    return {"factors": factors.astype(np.float16), "linear": table[:, tail].astype(np.float32)}
+
+    def read_factors(rows: slice) -> Array:
+        factors = table[rows][:, :tail]
+        if (largest := _find_largest(factors)) > _LARGEST_HALF:
+            raise SettingError(
+                f"serving is 'float16', which cannot hold a factor of {largest:g}; use 'float32'."
+            )
+        return factors
+
+    linear = [move(table[rows][:, tail], np, single) for rows in cut_into_blocks(table.shape)]
+    factors = LazyTensor((n_rows - 1, tail), np.dtype(np.float16), read_factors)
+    return {"factors": factors, "linear": np.concatenate(linear)}
 
 
 def _to_plain(value: object) -> object:
@@ -139,7 +149,7 @@ def read_state(
     weights = Weights(layout, backend.zeros(layout.shape))
     if squares is not None:
         weights.squares = place_table(squares, backend.zeros(layout.shape))
-    for block in _cut_into_blocks(layout.shape):
+    for block in cut_into_blocks(layout.shape):
         weights.table[block] = move(mapped.read_records(block), backend.xp)
         release_pages(state.weights.table)
     with refusing_faults(path):
@@ -158,7 +168,7 @@ def place_table(mapped: Array, target: Array) -> Array:
     """Copy a table from its file into `target`, on any device, and give that."""
     if mapped.shape != target.shape:
         raise ValueError(f"a table has the shape {mapped.shape}, not {target.shape}")
-    for block in _cut_into_blocks(target.shape):
+    for block in cut_into_blocks(target.shape):
         target[block] = move(mapped[block], namespace(target))
         release_pages(mapped)
     return target
@@ -251,7 +261,7 @@ def _find_largest(weights: Array) -> float:
     return largest
 
 
-def _cut_into_blocks(shape: tuple[int, int]) -> list[slice]:
+def cut_into_blocks(shape: tuple[int, int]) -> list[slice]:
     """Runs of records, so that a conversion never holds a second table."""
     size = max(1, _NUMBERS_PER_BLOCK // shape[1])
-    return [slice(start, start + size) for start in range(0, shape[0], size)]
+    return [slice(start, min(start + size, shape[0])) for start in range(0, shape[0], size)]

@@ -6,7 +6,9 @@ The library of that name offers neither: it orders tensors by type, and copies w
 import json
 import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,28 @@ _PREFIX_BYTES = 8  # They hold the length of the header.
 _MOST_HEADER_BYTES = 100_000_000
 _CACHE_LINE = 64  # bytes
 _BYTES_PER_WRITE = 2**24
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor whose rows are made as they are read, so that it is never in memory whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Any], Array]  # takes a slice within the first axis, or an array of indices
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def __getitem__(self, rows: Any) -> Array:
+        if isinstance(rows, slice):
+            rows = slice(*rows.indices(self.shape[0]))
+        return move(self.read(rows), np, self.dtype)
 
 
 def write_tensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:

@@ -45,8 +45,11 @@ class Spool:
     def source(self) -> str:
         return name_sources(mark.source for mark in self._marks)
 
-    def append(self, block: Dataset) -> None:
-        """A block that needs a wider form has the spool written again, a few times at most."""
+    def append(self, block: Dataset, apart: bool = False) -> None:
+        """A block that needs a wider form has the spool written again, a few times at most.
+
+        One that is kept `apart` is neither cut nor joined, as the copy of another spool needs.
+        """
         if not len(block):
             return
         if self._columns is None:
@@ -56,9 +59,9 @@ class Spool:
             for earlier in self.blocks():
                 wider.append(earlier)
             self._columns = wider
-        for part in block.cut(self.budget.block_bytes):
+        for part in [block] if apart else block.cut(self.budget.block_bytes):
             is_full = self._columns.n_bytes - self._bytes_at_mark >= self.budget.block_bytes
-            if not self._marks or is_full or part.source != self._marks[-1].source:
+            if apart or not self._marks or is_full or part.source != self._marks[-1].source:
                 self._marks.append(_Mark(self.n_rows, part.source, part.first_row))
                 self._bytes_at_mark = self._columns.n_bytes
             self._columns.append(part)

@@ -1,0 +1,71 @@
+"""A backend for the epoch loop whose scores and steps are those of all the shards together."""
+
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import psutil
+from distributed import Worker
+
+from ffm_gpu.arrays import Array, move
+from ffm_gpu.backends.contract import Backend, Rule, Targets, Weights
+from ffm_gpu.backends.cuda.collective import Communicator, identify_gpu
+from ffm_gpu.backends.shards import ShardLayout
+from ffm_gpu.dask.links import Links
+from ffm_gpu.rows import Rows
+
+
+class SharedBackend:
+    """All workers make theirs together, and call the methods below together, in the same order."""
+
+    def __init__(self, own: Backend, links: Links, worker: Worker) -> None:
+        self._own, self._links, self._worker = own, links, worker
+        self._gpus = links.all_gather(None if own.xp is np else identify_gpu())
+        self.uses_gpus = any(self._gpus)
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of the contract needs no other worker."""
+        return getattr(self._own, name)
+
+    def agree(self, flag: bool) -> bool:
+        self._links.check()
+        return any(self._links.all_gather(bool(flag)))
+
+    def free_bytes(self) -> int:
+        """The least of any worker's. On the host, Dask pauses one that nears its memory limit."""
+        free, manager = self._own.free_bytes(), self._worker.memory_manager
+        if self._own.xp is np and manager.memory_limit:
+            limit = int(manager.memory_limit * (manager.memory_pause_fraction or 1))
+            free = max(0, min(free, limit - psutil.Process().memory_info().rss))
+        return min(self._links.all_gather(free))
+
+    def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
+        scores = self._own.score(weights, rows, order)
+        return self._add_up(scores) if isinstance(weights.layout, ShardLayout) else scores
+
+    def train(
+        self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
+    ) -> Array:
+        if not isinstance(weights.layout, ShardLayout):
+            return self._own.train(weights, rows, targets, order, rule)
+        rule = replace(rule, linear=rule.linear and weights.layout.holds_linear)
+        return self._own.train_shard(weights, rows, targets, order, rule, self._add_up)
+
+    def _add_up(self, scores: Array) -> Array:
+        """On the host the sum goes by rank, so that every worker gets the same bits."""
+        if self._communicator:
+            self._links.check()
+            return self._communicator.add_up(scores)
+        parts = self._links.all_gather(move(scores, np).tobytes())
+        total = reduce(np.add, (np.frombuffer(part, scores.dtype) for part in parts))
+        return move(total, self._own.xp)
+
+    @cached_property
+    def _communicator(self) -> Communicator | None:
+        """NCCL takes no two workers on one GPU."""
+        if not all(self._gpus) or len(set(self._gpus)) < len(self._gpus):
+            return None
+        communicator = Communicator(self._links.rank, self._links.all_gather)
+        self._links.on_failure = communicator.abort
+        return communicator

@@ -1,0 +1,162 @@
+"""The public functions, which take an `FFM` or an estimator, on the client or on the workers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.contract import Weights
+from ffm_gpu.dask.deliveries import Columns, is_frame
+from ffm_gpu.dask.model import ShardedFFM, lending
+from ffm_gpu.dask.shards import Cluster
+from ffm_gpu.dask.tables import read_rows
+from ffm_gpu.errors import DataError, ModelFileError
+from ffm_gpu.formats.atomic import PathLike
+from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.model_file import map_model, refusing_faults
+from ffm_gpu.formats.tensors import LazyTensor, release_pages
+from ffm_gpu.model import FFM, Options
+from ffm_gpu.streaming import Budget
+
+
+def fit(
+    client: Client,
+    model: Any,
+    data: Any,
+    n_epochs: int | None = None,
+    eval_set: Any = None,
+    *,
+    label: Any = None,
+    weight: Any = None,
+    gather: bool = True,
+    workers: Sequence[str] | None = None,
+    max_data_memory: int | str | None = None,
+    cache_dir: PathLike | None = None,
+    **options: Any,
+) -> Any:
+    """Train `model` on all workers, to the weights that its own `fit` would give, and return it.
+
+    Parameters
+    ----------
+    model : FFM, ShardedFFM, FFMClassifier or FFMRegressor
+        An FFM trains on from its weights, and an estimator starts afresh. Its `device` and
+        `n_jobs` are those of each worker, where the latter is the worker's threads by default.
+    data, eval_set : Dask DataFrame, or whatever the model's `fit` takes
+        An FFM reads each column of a DataFrame as a field of feature ids. Every worker must see
+        the files of an FFM under the same paths.
+    n_epochs : int, optional
+        By default, training stops early.
+    label, weight : str, optional
+        The columns of a table that hold the labels and any sample weights.
+    gather : bool, default=True
+        False leaves the weights on the workers. An FFM then stays as it was, and a `ShardedFFM` is
+        returned; an estimator gets one as its `model_`. A `ShardedFFM` is never gathered.
+    workers : list of str, optional
+        The addresses of the workers to use; by default, all.
+    max_data_memory, cache_dir : optional
+        As for `Files`, for a DataFrame. The default is half of a worker's memory limit.
+    **options
+        Those of `FFM.fit`, such as `checkpoint`, whose folder every worker must see.
+
+    Raises
+    ------
+    WorkerError
+        If a worker is lost. A model on the client is then as it was before the call.
+    """
+    columns = Columns(label, weight, Budget.of(max_data_memory, cache_dir))
+    options |= {"n_epochs": n_epochs}
+    if not isinstance(model, FFM):
+        from ffm_gpu.dask import estimators  # scikit-learn is slow to import.
+
+        return estimators.fit(client, workers, model, data, eval_set, columns, gather, options)
+    if label is None and is_frame(data):
+        raise DataError("data is a DataFrame; name the column of its labels, as in label='click'.")
+    data = columns.read_ids(client, data, "data")
+    eval_set = None if eval_set is None else columns.read_ids(client, eval_set, "eval_set")
+    with lending(client, workers, model, takes_back=gather) as sharded:
+        sharded.fit(data, eval_set=eval_set, **options)
+    return model if gather else sharded
+
+
+def partial_fit(
+    client: Client,
+    model: Any,
+    data: Any,
+    n_epochs: int | None = 1,
+    eval_set: Any = None,
+    **options: Any,
+) -> Any:
+    """Like `fit`, but as the model's `partial_fit`: it grows by what is new in `data`."""
+    return fit(client, model, data, n_epochs, eval_set, grow=True, **options)
+
+
+def predict(
+    client: Client,
+    model: Any,
+    data: Any,
+    *,
+    raw: bool = False,
+    label: str | None = None,
+    weight: str | None = None,
+    workers: Sequence[str] | None = None,
+) -> Array:
+    """Each row's probability of the positive class, or its regression value, as a NumPy array.
+
+    `raw` gives logits in place of probabilities. `label` and `weight` name columns of a DataFrame
+    that an FFM must not read as fields. The rest is as for `fit`.
+    """
+    if not isinstance(model, FFM):
+        from ffm_gpu.dask import estimators
+
+        return estimators.predict(client, workers, model, data, raw)
+    data = Columns(label, weight, Budget.of()).read_ids(client, data, "data")
+    with lending(client, workers, model) as sharded:
+        return sharded.raw(data) if raw else sharded.predict(data)
+
+
+def load(
+    client: Client,
+    path: PathLike,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    *,
+    deterministic: bool = False,
+    workers: Sequence[str] | None = None,
+) -> Any:
+    """Open a saved model as a `ShardedFFM`, or as an estimator that has one as its `model_`.
+
+    The client reads the file, a block at a time. The other parameters are those of `ffm_gpu.load`.
+    """
+    if (writer := detect_writer(path)) != "ffm_gpu":
+        raise ModelFileError(f"{path} is {writer}'s; open it with ffm_gpu.load, and save it anew.")
+    mapped = map_model(path)
+    layout, kept = mapped.state.weights.layout, mapped.state.weights
+
+    def read(rows: Any) -> Array:
+        release_pages(kept.table)
+        return mapped.read_records(rows)
+
+    def read_squares(rows: Any) -> Array:
+        release_pages(kept.squares)
+        return read_rows(kept.squares, rows)
+
+    with refusing_faults(path):
+        mapped.check_ids()
+        largest = mapped.check_weights()
+    dtype = np.result_type(kept.table.dtype, np.float32)
+    readers = [read] if kept.squares is None else [read, read_squares]
+    weights = Weights(layout, *(LazyTensor(layout.shape, dtype, each) for each in readers))
+    chosen = Options(device, n_jobs, deterministic)
+    state = replace(mapped.state, weights=weights, largest_given=largest)
+    model = ShardedFFM.of(state, Cluster(client, workers, chosen))
+    if mapped.attachment is None:
+        return model
+    from ffm_gpu.estimators import restore_estimator
+    from ffm_gpu.predictor import Predictor
+
+    with refusing_faults(path):
+        predictor = Predictor.restore(model, mapped.attachment, n_jobs)
+        return restore_estimator(predictor, **chosen._asdict())

@@ -1,0 +1,221 @@
+"""Bring rows to every worker.
+
+Files are read by each worker. Any other rows reach the first one a block at a time, as it asks for
+them, and go on from there to the rest. A Dask DataFrame's blocks do not pass through the client.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import call
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.base import is_dask_collection
+from dask.delayed import delayed
+from distributed import Client, Future
+
+from ffm_gpu.dask.member import Session
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.files import Files, as_files, open_source
+from ffm_gpu.streaming import Budget, Source, Spool, collect
+from ffm_gpu.streaming.joining import join
+
+_BLOCK_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """A Dask DataFrame, and the function that takes each partition with its name, on a worker."""
+
+    client: Client
+    frame: Any
+    convert: Callable[[Any, str], Any]
+    source: str
+    budget: Budget
+
+    def compute(self) -> Iterator[Future[Any]]:
+        """Each is freed once it has been used. Dask spills those that wait, if it must."""
+        convert, apply = self.client.scatter([self.convert], hash=False)[0], delayed(call)
+        parts = [
+            apply(convert, part, f"{self.source} partition {number}")
+            for number, part in enumerate(self.frame.to_delayed())
+        ]
+        futures = deque(self.client.compute(parts))
+        while futures:
+            yield futures.popleft()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (future.result() for future in self.compute())
+
+
+class Encoded(NamedTuple):
+    """Rows that an encoder makes on the client, to be gone through once."""
+
+    blocks: Iterator[Dataset]
+
+
+class Columns(NamedTuple):
+    """How to read a Dask DataFrame."""
+
+    label: Any
+    weight: Any
+    budget: Budget
+
+    def read_ids(self, client: Client, data: Any, source: str) -> Any:
+        """A DataFrame as an FFM takes it, and any other `data` as it is."""
+        label, weight, budget = self
+        if not is_frame(data):
+            if source == "data" and not (label is None and weight is None):
+                raise SettingError("An FFM takes label and weight only for a DataFrame; omit them.")
+            return data
+        for name in (label, weight):
+            if name is not None and name not in list(data.columns):
+                raise DataError(f"{source} has no column {name!r}; name one of {[*data.columns]}.")
+        return Partitions(client, data, partial(_read_ids, label, weight), source, budget)
+
+
+def is_frame(data: object) -> bool:
+    return is_dask_collection(data) and hasattr(data, "columns")
+
+
+def _read_ids(label: Any, weight: Any, partition: Any, source: str) -> Dataset:
+    """Each other column is a field, and holds feature ids."""
+    named = [name for name in (label, weight) if name is not None]
+    labels, weights = (None if n is None else partition[n].to_numpy() for n in (label, weight))
+    try:
+        data = Dataset.from_ids(partition.drop(columns=named).to_numpy(), labels, weights)
+    except DataError as error:
+        raise DataError(
+            f"{source}, {error} An FFM takes columns of feature ids; an estimator takes any."
+        ) from None
+    return replace(data, source=source)
+
+
+class Delivery:
+    """The client's end: `order` goes with the job, and `next_block` answers the workers."""
+
+    def __init__(self, name: str, data: Any, n_jobs: int | None) -> None:
+        self._n_jobs = n_jobs
+        self._rows: Files | Partitions | Encoded | Source
+        if isinstance(data, Partitions | Encoded):
+            self._rows = data
+        else:
+            self._rows = as_files(data) or open_source(data, n_jobs)
+        rows = self._rows
+        self.order = Order(
+            name,
+            _locate(rows) if isinstance(rows, Files) else None,
+            _leave_defaults(getattr(rows, "budget", None)),
+            is_spool=isinstance(rows, Spool),
+        )
+        self.next_block = partial(next, self._list_blocks(), None)
+
+    @property
+    def source(self) -> str:
+        return getattr(self._rows, "name", None) or getattr(self._rows, "source", "data")
+
+    @property
+    def n_rows(self) -> int:
+        return sum(map(len, self.blocks()))
+
+    def blocks(self) -> Iterator[Dataset]:
+        """The rows on the client, for their ids."""
+        rows = self._rows
+        if isinstance(rows, Files):
+            return rows.scan(self._n_jobs)
+        if isinstance(rows, Encoded):
+            return rows.blocks
+        return iter(rows) if isinstance(rows, Partitions) else rows.blocks()
+
+    def _list_blocks(self) -> Iterator[Dataset | Future[Any]]:
+        rows = self._rows
+        if isinstance(rows, Partitions):
+            yield from rows.compute()
+        elif isinstance(rows, Dataset):
+            yield from (part.moved(np) for part in [*rows.cut(_BLOCK_BYTES)] or [rows])
+        else:
+            yield from self.blocks()
+
+
+@dataclass(frozen=True)
+class Order:
+    """The workers' end."""
+
+    name: str  # of the client's handler
+    files: Files | None
+    limits: tuple[int | None, str | None] | None  # of a `Budget`; None for rows to hold whole
+    is_spool: bool
+
+    def open(self, session: Session) -> Source:
+        n_threads = session.member.backend.n_threads
+        if self.limits is None:
+            return join(list(self.scan(session)), n_threads)
+        if self.files:
+            return self._open_files(session).parse(n_threads)
+        if not self.is_spool:
+            return collect(self.scan(session), self._agree_on_budget(session), n_threads)
+        spool = Spool(self._agree_on_budget(session))
+        for block in self.scan(session):
+            spool.append(block, apart=True)
+        return spool
+
+    def scan(self, session: Session) -> Iterator[Dataset]:
+        if self.files:
+            yield from self._open_files(session).scan(session.member.backend.n_threads)
+            return
+        while (block := session.ask(self.name)) is not None:
+            session.check()
+            yield block
+
+    def _open_files(self, session: Session) -> Files:
+        assert self.files is not None
+        return _WatchedFiles(self.files.paths, self._agree_on_budget(session), session)
+
+    def _agree_on_budget(self, session: Session) -> Budget:
+        """By default, half of the least memory limit: workers often share a machine."""
+        assert self.limits is not None
+        budget, limit = Budget.of(*self.limits), session.member.worker.memory_manager.memory_limit
+        if limit and self.limits[0] is None:
+            budget = replace(budget, n_bytes=min(budget.n_bytes, limit // 2))
+        return replace(budget, n_bytes=min(session.links.all_gather(budget.n_bytes)))
+
+
+class _WatchedFiles(Files):
+    """Their reading ends with the job."""
+
+    def __init__(self, paths: list[str], budget: Budget, session: Session) -> None:
+        super().__init__(paths)
+        self.budget, self._session = budget, session
+        sizes = session.links.all_gather([Path(path).stat().st_size for path in self.paths])
+        if any(each != sizes[0] for each in sizes):
+            raise DataError(f"The workers see different files as {self.name}; give all the same.")
+
+    def _read(self, n_jobs: int | None) -> Iterator[Dataset]:
+        for block in super()._read(n_jobs):
+            self._session.check()
+            yield block
+
+
+def _locate(files: Files) -> Files:
+    """The workers have a folder of their own, and each reads the files anew."""
+    located = copy.copy(files)
+    located.paths = [str(Path(path).absolute()) for path in files.paths]
+    if stream := next((path for path in files.paths if not Path(path).is_file()), None):
+        raise DataError(f"{stream} is a pipe or a device, which workers cannot share; name a file.")
+    return located
+
+
+def _leave_defaults(budget: Budget | None) -> tuple[int | None, str | None] | None:
+    """The client's defaults need not suit the workers."""
+    if budget is None:
+        return None
+    default = Budget.of()
+    return (
+        None if budget.n_bytes == default.n_bytes else budget.n_bytes,
+        None if budget.cache_dir == default.cache_dir else str(Path(budget.cache_dir).absolute()),
+    )

@@ -1,0 +1,141 @@
+"""Fit and score estimators with their model on the workers.
+
+The client fits the encoder and encodes the training rows, a block at a time, just as it does alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from ffm_gpu.arguments import read_eval_set, read_training_rows
+from ffm_gpu.arrays import Array
+from ffm_gpu.dask.deliveries import Columns, Encoded, Partitions, is_frame
+from ffm_gpu.dask.model import ShardedFFM, lending
+from ffm_gpu.dataset import Dataset
+from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.census import Block
+from ffm_gpu.encoding.sparse import FieldMap
+from ffm_gpu.encoding.table import Table
+from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.estimators import FFMClassifier, FFMRegressor
+from ffm_gpu.files import as_files
+from ffm_gpu.formats.tables import TableFiles
+from ffm_gpu.objective import sigmoid
+from ffm_gpu.predictor import Predictor
+from ffm_gpu.samples import LabelledTables, Samples
+from ffm_gpu.streaming import Budget
+
+Estimator = FFMClassifier | FFMRegressor
+Workers = Sequence[str] | None
+
+_OPTIONS = ("n_epochs", "max_epochs", "patience", "held_out", "verbose")
+_OPTIONS_OF_ONE_RUN = ("checkpoint", "checkpoint_every")
+
+
+def fit(
+    client: Client,
+    workers: Workers,
+    estimator: Any,
+    data: Any,
+    eval_set: Any,
+    columns: Columns,
+    gather: bool,
+    options: dict[str, Any],
+) -> Any:
+    estimator, grows = _check_estimator(estimator), options.pop("grow", False)
+    if unknown := set(options) - {*_OPTIONS, *_OPTIONS_OF_ONE_RUN}:
+        raise SettingError(f"{min(unknown)} is no option of a fit; set it on the estimator.")
+    if columns.label is None:
+        raise DataError("An estimator needs labels; name their column, as in label='click'.")
+    train = _read_tables(client, data, "data", columns) or read_training_rows(
+        data, columns.label, columns.weight, estimator.roles
+    )
+    valid = None if eval_set is None else _read_eval_set(client, eval_set, columns, train)
+    options = {name: value for name, value in options.items() if value is not None}
+    if grows and hasattr(estimator, "_predictor"):
+        predictor, params = estimator._predictor, estimator._list_params() | options
+        try:
+            with _lending(client, workers, predictor, gather):
+                predictor.partial_fit(train, valid, params, n_epochs=None)
+        finally:
+            estimator._adopt(predictor)
+        return estimator
+
+    earlier = getattr(estimator, "_predictor", None)
+    build = partial(ShardedFFM.for_data, client=client, workers=workers)
+    try:
+        estimator._learn(train, valid, options, build=build)
+    finally:  # Ctrl-C leaves it fitted too.
+        if gather and getattr(estimator, "_predictor", None) is not earlier:
+            predictor = estimator._predictor
+            with predictor.model as sharded:
+                predictor.model = sharded.gather(_choose_own_device(sharded))
+            estimator._adopt(predictor)
+    return estimator
+
+
+def predict(client: Client, workers: Workers, estimator: Any, data: Any, raw: bool) -> Array:
+    predictor = _check_estimator(estimator)._get_predictor()
+    rows: Any
+    if is_frame(data):
+        rows = Partitions(client, data, partial(_encode, predictor.encoder), "data", Budget.of())
+    elif files := as_files(data):
+        rows = Encoded(predictor.encoder.transform_blocks(map(Block, TableFiles(files).scan())))
+    else:
+        rows = estimator.encode(data)
+    with lending(client, workers, predictor.model) as sharded:
+        scores = sharded.raw(rows).astype(np.float64) + predictor.shift
+    return sigmoid(scores) if predictor.classes and not raw else scores
+
+
+def _check_estimator(model: Any) -> Estimator:
+    if not isinstance(model, Estimator):
+        raise TypeError(
+            f"model is a {type(model).__name__}; pass an FFM, an FFMClassifier or an FFMRegressor."
+        )
+    return model
+
+
+def _encode(encoder: Encoder | FieldMap, partition: Any, source: str) -> Dataset:
+    return encoder.transform(Table.of(partition, source))
+
+
+def _read_tables(client: Client, data: Any, source: str, columns: Columns) -> Samples | None:
+    """None unless `data` is a table, on the cluster or in memory, that holds its labels."""
+    label, weight, budget = columns
+    if not isinstance(label, str) or as_files(data) or isinstance(data, tuple | list):
+        return None
+    if is_frame(data):
+        return LabelledTables(Partitions(client, data, Table.of, source, budget), *columns)
+    return LabelledTables([Table.of(data, source)], label, weight, budget)
+
+
+def _read_eval_set(client: Client, eval_set: Any, columns: Columns, train: Samples) -> Samples:
+    tables = _read_tables(client, eval_set, "eval_set", columns)
+    if isinstance(tables, LabelledTables):
+        return replace(tables, may_lack_weights=True)
+    return read_eval_set(eval_set, train)
+
+
+@contextmanager
+def _lending(
+    client: Client, workers: Workers, predictor: Predictor, gather: bool
+) -> Iterator[None]:
+    """Put the predictor's model on the workers. It stays there only if it has been trained."""
+    model = predictor.model
+    try:
+        with lending(client, workers, model, takes_back=gather) as predictor.model:
+            yield
+    finally:
+        if gather or predictor.model.history is model.history:
+            predictor.model = model
+
+
+def _choose_own_device(model: ShardedFFM) -> str:
+    """The client need not have the workers' GPUs."""
+    return "auto" if model.device.startswith("cuda") else model.device

@@ -1,0 +1,138 @@
+"""Messages between the workers of one job, over Dask's own connections.
+
+Each worker keeps a connection open to every other. The job's thread hands what it sends to the
+worker's event loop, and waits on a queue for what it receives. A peer that fails or dies closes its
+connections, which ends that wait.
+"""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from distributed import Worker
+from distributed.comm.core import Comm, connect
+from distributed.protocol.serialize import to_serialize
+
+T = TypeVar("T")
+
+_FAREWELL = "farewell"  # the last message of a worker whose job went well
+_LARGEST_PLAIN_MESSAGE = 2**20  # Beyond it, Dask's frames save more copies than they cost.
+_SECONDS_PER_LOOK = 0.5
+
+
+class BrokenLinkError(Exception):
+    """The job has failed elsewhere, and the cause is reported from there."""
+
+
+def _do_nothing() -> None:
+    pass
+
+
+class Links:
+    """`greeting` is what makes a peer pass a new connection to its own `receive_from`."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        addresses: list[str],
+        greeting: dict[str, Any],
+        is_orphaned: Callable[[], bool],
+    ) -> None:
+        self.rank, self.size = addresses.index(worker.address), len(addresses)
+        self._has_failed = False
+        self.on_failure: Callable[[], object] = _do_nothing  # called on the event loop
+        self._worker, self._addresses, self._greeting = worker, addresses, greeting
+        self._is_orphaned = is_orphaned
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._inboxes: dict[int, SimpleQueue[Any]] = {peer: SimpleQueue() for peer in peers}
+        self._outboxes: dict[int, asyncio.Queue[Any]] = {peer: asyncio.Queue() for peer in peers}
+
+    # From the job's thread.
+
+    def open(self) -> None:
+        for peer in self._outboxes:
+            self._worker.loop.add_callback(self._send_to, peer)
+
+    def close(self, went_well: bool) -> None:
+        """Whatever has been sent still arrives."""
+        self._worker.loop.add_callback(self._close, went_well)
+
+    def all_gather(self, item: T) -> list[T]:
+        """Every worker's `item`, in the order of the ranks."""
+        self._send(item, list(self._outboxes))
+        return [item if rank == self.rank else self._receive(rank) for rank in range(self.size)]
+
+    def gather(self, item: T) -> list[T]:
+        """Like `all_gather` for the first worker. The others get nothing."""
+        if self.rank == 0:
+            return [item, *map(self._receive, self._inboxes)]
+        self._send(item, [0])
+        return []
+
+    def broadcast(self, item: T) -> T:
+        """The first worker's `item`. That waits for the others, so that it cannot swamp them."""
+        return self.all_gather(item if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def take(self, queue: SimpleQueue[T]) -> T:
+        """Wait for an item, for as long as anyone waits for this job."""
+        while not self._is_orphaned():
+            with suppress(Empty):
+                return queue.get(timeout=_SECONDS_PER_LOOK)
+        raise BrokenLinkError
+
+    def check(self) -> None:
+        """For long work that waits for no peer."""
+        if self._has_failed or self._is_orphaned():
+            raise BrokenLinkError
+
+    def _send(self, item: object, peers: list[int]) -> None:
+        if peers:
+            message = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+            framed = message if len(message) <= _LARGEST_PLAIN_MESSAGE else to_serialize(message)
+            self._worker.loop.add_callback(self._post, framed, peers)
+
+    def _receive(self, peer: int) -> Any:
+        if (message := self.take(self._inboxes[peer])) is None:
+            self._inboxes[peer].put(None)
+            raise BrokenLinkError
+        return pickle.loads(message)
+
+    # On the event loop.
+
+    async def receive_from(self, peer: int, comm: Comm) -> None:
+        try:
+            while (message := (await comm.read())["item"]) != _FAREWELL:
+                self._inboxes[peer].put(message)
+        except OSError:
+            self._lose(peer)
+        self._inboxes[peer].put(None)
+
+    def _close(self, went_well: bool) -> None:
+        if went_well:
+            self._post(_FAREWELL, list(self._outboxes))
+        else:
+            self.on_failure()
+        self._post(None, list(self._outboxes))
+        self.on_failure = _do_nothing
+
+    def _post(self, message: object, peers: list[int]) -> None:
+        for peer in peers:
+            self._outboxes[peer].put_nowait(message)
+
+    async def _send_to(self, peer: int) -> None:
+        try:
+            comm = await connect(self._addresses[peer], **self._worker.connection_args)
+            await comm.write(self._greeting | {"receiver": peer, "sender": self.rank})
+            while (message := await self._outboxes[peer].get()) is not None:
+                await comm.write({"item": message})
+            await comm.close()
+        except OSError:
+            self._lose(peer)
+
+    def _lose(self, peer: int) -> None:
+        self._has_failed = True
+        self._inboxes[peer].put(None)
+        self.on_failure()

@@ -1,0 +1,211 @@
+"""An FFM whose weights lie on the workers of a Dask cluster."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, Self, cast
+
+import numpy as np
+from distributed import Client
+
+from ffm_gpu import fitting, growth
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends import open_backend
+from ffm_gpu.backends.contract import Backend, Weights
+from ffm_gpu.checkpoints import Checkpoint
+from ffm_gpu.dask import jobs
+from ffm_gpu.dask.crew import Handlers
+from ffm_gpu.dask.deliveries import Columns, Delivery
+from ffm_gpu.dask.shards import Cluster, Shards, view_grown
+from ffm_gpu.formats.model_file import Attachment, place_table
+from ffm_gpu.model import FFM, Options, read_model
+from ffm_gpu.state import State, check_memory
+from ffm_gpu.streaming import Budget, Source
+from ffm_gpu.training import Epoch
+from ffm_gpu.watching import Watcher, deferring_interrupts, showing_progress
+
+
+class ShardedFFM(FFM):
+    """An `FFM` of which each of P workers holds about 1/P, and the client nothing.
+
+    It has the parameters of `FFM`, where `device` and `n_jobs` are each worker's, and its `fit`,
+    `partial_fit`, `predict`, `raw` and `save`. For anything else, `gather` it. The workers free
+    their parts when it is closed or no longer referred to.
+
+    Parameters
+    ----------
+    client : distributed.Client
+    workers : list of str, optional
+        The addresses of the workers to use; by default, all that run when it is first used.
+    """
+
+    def __init__(
+        self, *sizes: Any, client: Client, workers: Sequence[str] | None = None, **settings: Any
+    ) -> None:
+        self._client, self._workers = client, workers
+        super().__init__(*sizes, **settings)
+
+    def _start(self, state: State, options: Options) -> None:
+        self._take(state, Cluster(self._client, self._workers, options), stock=None)
+
+    def _take(self, state: State, cluster: Cluster, stock: Weights | None) -> None:
+        self._shards = Shards(cluster, stock)
+        weights = self._shards.view(state, stock is not None and stock.squares is not None)
+        device = "reference" if cluster.options.device == "reference" else "cpu"
+        self._adopt(replace(state, weights=weights), open_backend(device), cluster.options)
+
+    @classmethod
+    def of(cls, state: State, cluster: Cluster) -> Self:
+        """A copy of a model that the client holds, whose tables are read at the first use."""
+        model = cls.__new__(cls)
+        model._take(state, cluster, None if state.untouched else state.weights)
+        return model
+
+    @classmethod
+    def for_data(
+        cls, data: Any, *, label: str | None = None, weight: str | None = None, **settings: Any
+    ) -> Self:
+        """As `FFM.for_data`. Of a Dask DataFrame, name any columns that are not fields."""
+        data = Columns(label, weight, Budget.of()).read_ids(settings["client"], data, "data")
+        rows = Delivery("data", data, settings.get("n_jobs"))
+        return cls._for_source(cast(Source, rows), settings)
+
+    def __repr__(self) -> str:
+        return f"Sharded{super().__repr__()}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def device(self) -> str:
+        """What each worker was asked to use."""
+        return self._options.device
+
+    def close(self) -> None:
+        """Free the weights. The model cannot be used afterwards."""
+        self._shards.close()
+
+    def gather(self, device: str = "auto") -> FFM:
+        """A copy of the whole model on the client's `device`."""
+        model, _ = read_model(self._copy_state, device, *self._options[1:])
+        model.history, model.best_epoch = self.history, self.best_epoch
+        return model
+
+    def _copy_state(self, backend: Backend) -> tuple[State, Attachment | None]:
+        weights = self._state.weights
+        check_memory(backend, weights.layout, 1 + (weights.squares is not None), "The whole model")
+        state = self._state.with_tables(lambda t: place_table(t, backend.zeros(t.shape)))
+        return replace(state, vocabulary=copy.deepcopy(state.vocabulary)), None
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError("The weights of this model lie on workers; use the one from its gather().")
+
+    get_weights = set_weights = rank = train_step = __getstate__ = _require_weights = _refuse
+
+    def _fit(
+        self,
+        data: Any,
+        eval_set: Any,
+        schedule: fitting.Schedule,
+        checkpoint: Checkpoint | None,
+        callback: Callable[[Epoch], object] | None,
+        verbose: bool,
+        grow: bool | growth.Renumbering,
+    ) -> None:
+        train = self._deliver("data", data)
+        valid = None if eval_set is None else self._deliver("eval_set", eval_set)
+        state, shards = self._grow(train, grow) if grow else (self._state, self._shards)
+        saving = (Path(checkpoint.path).absolute(), checkpoint.every) if checkpoint else None
+        orders = train.order, valid.order if valid else None
+        job = jobs.Fit(*orders, schedule, saving, bool(callback or verbose), verbose)
+        attach = checkpoint.attachment if checkpoint else None
+        watcher = Watcher(end_epoch=callback) if callback else Watcher()
+        before, ends, bar = (self.history, self.best_epoch), [], ExitStack()
+
+        def size(n_rows: int) -> None:
+            nonlocal watcher
+            if verbose:
+                total = schedule.n_epochs and schedule.n_epochs * n_rows
+                watcher = bar.enter_context(showing_progress(watcher, total))
+
+        def record(history: list[Epoch], best_epoch: int) -> None:
+            self.history, self.best_epoch = history, best_epoch or None
+
+        def end_epoch(epoch: Epoch) -> None:
+            watcher.end_epoch(epoch)
+
+        handlers: Handlers = {
+            "data": train.next_block,
+            "eval_set": valid.next_block if valid else lambda: None,
+            "size": size,
+            "record": record,
+            "end_epoch": end_epoch,
+            "advance": lambda n_rows: watcher.advance(n_rows),
+            "attachment": lambda: attach and attach(),
+            "end": lambda *end: ends.append(end),
+        }
+        try:
+            with bar:
+                shards.run(job, state, handlers)
+        finally:
+            if shards.is_lost:
+                self.history, self.best_epoch = before
+            elif self.history is not before[0]:  # All input has passed its checks.
+                ((ended, has_squares),) = ends
+                ended = replace(ended, vocabulary=state.vocabulary)
+                self._state = replace(ended, weights=shards.view(ended, has_squares))
+                if shards is not self._shards:
+                    self._shards.close()
+                self._shards = shards
+                shards.mark_trained()
+
+    def _grow(self, data: Delivery, how: bool | growth.Renumbering) -> tuple[State, Shards]:
+        """A larger model gets shards of its own, so that bad input leaves this one whole."""
+        state, parents = self._state, None
+        if isinstance(how, growth.Renumbering):
+            state, parents = growth.renumber(state, how.new_ids), (how.children, how.parents)
+        plan = growth.plan_growth(state, cast(Source, data), self._backend.n_threads, parents)
+        if plan is None:
+            return state, self._shards
+        stock = view_grown(state, plan, self._backend)
+        grown = replace(state, weights=stock, vocabulary=plan.vocabulary)
+        return grown, Shards(self._shards.cluster, stock)
+
+    def _score(self, data: Any, gives_probabilities: bool) -> Array:
+        rows = self._deliver("data", data)
+        parts: list[Array] = []
+        job = partial(jobs.score, rows=rows.order, gives_probabilities=gives_probabilities)
+        self._shards.run(job, self._state, {"data": rows.next_block, "scores": parts.append})
+        return np.concatenate(parts)
+
+    def _deliver(self, name: str, data: Any) -> Delivery:
+        rows = Columns(None, None, Budget.of()).read_ids(self._shards.cluster.client, data, name)
+        return Delivery(name, rows, self._options.n_jobs)
+
+
+@contextmanager
+def lending(
+    client: Client, workers: Sequence[str] | None, model: FFM, takes_back: bool = True
+) -> Iterator[ShardedFFM]:
+    """`model` on the workers. If it `takes_back` what is trained there, it does so in one step."""
+    if isinstance(model, ShardedFFM):
+        yield model
+        return
+    sharded = ShardedFFM.of(model._state, Cluster(client, workers, model._options))
+    sharded.history, sharded.best_epoch = model.history, model.best_epoch
+    try:
+        yield sharded
+    finally:  # As on one device, Ctrl-C and divergence leave the last good weights.
+        if takes_back:
+            with sharded, deferring_interrupts(threading.Event()), model._backend.activate():
+                if sharded.history is not model.history:
+                    model._state, _ = sharded._copy_state(model._backend)
+                    model.history, model.best_epoch = sharded.history, sharded.best_epoch
+                    model._backend.synchronize()

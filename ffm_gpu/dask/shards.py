@@ -1,0 +1,159 @@
+"""A model's weights on a crew of workers, and what they are cut from before they get there."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from ffm_gpu import growth
+from ffm_gpu.arrays import Array
+from ffm_gpu.backends.contract import Backend, Weights
+from ffm_gpu.dask import jobs
+from ffm_gpu.dask.crew import Crew, Handlers
+from ffm_gpu.dask.tables import join, read_rows
+from ffm_gpu.errors import SettingError, WorkerError
+from ffm_gpu.formats.tensors import LazyTensor
+from ffm_gpu.model import Options
+from ffm_gpu.rows import HOLE
+from ffm_gpu.state import State
+from ffm_gpu.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Cluster:
+    client: Client
+    workers: Sequence[str] | None
+    options: Options
+
+
+class Shards:
+    """The workers are chosen, and take up the weights, at the first job.
+
+    They take them from `stock`, or else draw start values. Until training has changed the weights
+    they can do so again, so until then the loss of a worker loses nothing.
+    """
+
+    def __init__(self, cluster: Cluster, stock: Weights | None) -> None:
+        self.cluster, self._stock = cluster, stock
+        self._can_restock, self._is_busy = True, False
+        self._crew: Crew | None = None
+        self._sent_vocabulary: Vocabulary | None = None
+        self._lock = threading.RLock()
+
+    def view(self, state: State, has_squares: bool) -> Weights:
+        """Whole tables for `state`, whose rows are fetched as they are read."""
+        layout, names = state.weights.layout, ["table", "squares"][: 1 + has_squares]
+        dtype = np.dtype(np.float64 if self.cluster.options.device == "reference" else np.float32)
+        bare = replace(state, weights=Weights(layout, None))
+        readers = (partial(self._read, bare, name) for name in names)
+        return Weights(layout, *(LazyTensor(layout.shape, dtype, read) for read in readers))
+
+    def run(self, job: Callable[..., None], state: State, handlers: Handlers) -> None:
+        with self._taking_turns():
+            if not self._has_crew():
+                self._crew = Crew(self.cluster.client, self.cluster.workers, self.cluster.options)
+                self._sent_vocabulary = None
+            assert self._crew is not None
+            tables = vars(self._stock) if self._stock else {}
+            stocked = [name for name in ("table", "squares") if tables.get(name) is not None]
+            is_new = state.vocabulary is not self._sent_vocabulary
+            common: Handlers = {
+                "begin": lambda: None,
+                "vocabulary": lambda: state.vocabulary,
+                "records": lambda name, rows: read_rows(tables[name], rows),
+            }
+            brief = jobs.Brief(jobs.strip(state), is_new, stocked)
+            self._sent_vocabulary = None if is_new else state.vocabulary
+            self._crew.run(partial(job, brief=brief), {**common, **handlers})
+            self._sent_vocabulary = state.vocabulary
+
+    @property
+    def is_lost(self) -> bool:
+        return self._crew is None or self._crew.is_dismissed
+
+    def mark_trained(self) -> None:
+        self._stock, self._can_restock = None, False
+
+    def close(self) -> None:
+        self.mark_trained()
+        if self._crew:
+            self._crew.dismiss()
+
+    def _has_crew(self) -> bool:
+        if self.is_lost and not self._can_restock:
+            raise WorkerError(
+                "This model's weights are gone, because it was closed or a worker was lost; "
+                "load it from its last save or checkpoint."
+            )
+        return not self.is_lost
+
+    def _read(self, state: State, name: str, rows: Any) -> Array:
+        if self._stock:
+            return read_rows(getattr(self._stock, name), rows)
+        if not (self._has_crew() and self._crew and self._crew.holds_weights):
+            self.run(jobs.take_up, state, {})
+        with self._taking_turns():
+            assert self._crew is not None
+            return join(self._crew.read(name, rows))
+
+    @contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        """Other threads wait, but a callback would wait for itself."""
+        with self._lock:
+            if self._is_busy:
+                raise SettingError(
+                    "A callback cannot use a model that lies on workers; "
+                    "pass an eval_set or a checkpoint to fit."
+                )
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
+
+
+def view_grown(state: State, plan: growth.Growth, backend: Backend) -> Weights:
+    """What `growth.enlarge` would give, made a slice at a time on the host's `backend`."""
+    old, layout = state.weights, plan.layout
+    names = ["table"] if old.squares is None else ["table", "squares"]
+    has_parent = plan.parents != HOLE
+    old_parents = np.where(has_parent, plan.old_features.searchsorted(plan.parents), HOLE)
+
+    @lru_cache(maxsize=1)
+    def enlarge(start: int, stop: int) -> Weights:
+        """A small model of the features `start:stop`, followed by their parents."""
+        olds, present = (np.arange(*ids.searchsorted([start, stop])) for ids in _rising(plan))
+        is_inside = (plan.children >= start) & (plan.children < stop)
+        parents = old_parents[is_inside & has_parent]
+        guests = stop - start + np.arange(len(parents))
+        sources = np.full(is_inside.sum(), HOLE)
+        sources[has_parent[is_inside]] = guests
+        part = replace(
+            plan,
+            layout=replace(layout, n_features=stop - start + len(parents)),
+            old_features=np.concatenate([plan.old_features[olds] - start, guests]),
+            present=plan.present[present] - start,
+            children=plan.children[is_inside] - start,
+            parents=sources,
+        )
+        rows = np.concatenate([olds, parents, [old.layout.n_features]])
+        tables = (read_rows(getattr(old, name), rows) for name in names)
+        few = Weights(replace(old.layout, n_features=len(rows) - 1), *tables)
+        return growth.enlarge(replace(state, weights=few), backend, part, start)
+
+    def read(name: str, rows: slice) -> Array:
+        stop = min(rows.stop, layout.n_features)
+        table = getattr(enlarge(rows.start, stop), name)
+        return np.concatenate([table[: stop - rows.start], table[-1:][: rows.stop - stop]])
+
+    dtype = np.dtype(backend.dtype)
+    return Weights(layout, *(LazyTensor(layout.shape, dtype, partial(read, n)) for n in names))
+
+
+def _rising(plan: growth.Growth) -> tuple[Array, Array]:
+    return plan.old_features, plan.present

@@ -1,0 +1,40 @@
+import pytest
+from distributed import Client
+
+from ffm_gpu import FFM
+from ffm_gpu.backends import open_backend
+from ffm_gpu.backends.contract import Layout, Rule, Weights
+from ffm_gpu.backends.shards import ShardLayout
+from tests.backends.cases import Problem
+from tests.dask.helpers import list_leftovers, start_cluster, wait_until
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    """Three worker processes on loopback. They find their kernels compiled, once, on disk."""
+    backend, problem = open_backend("cpu"), Problem.draw(0, Layout(2, 2, 4), "ids", 1)
+    _, rows, targets = problem.place(backend)
+    layout = ShardLayout.of(problem.layout, 1, 1)
+    shard, rule = (
+        Weights(layout, backend.zeros(layout.shape)),
+        Rule("squared", "sgd", 1, 1, 0, True),
+    )
+    backend.train_shard(shard, rows, targets, backend.shuffle(1, 0), rule, lambda scores: scores)
+    FFM(1, 1, device="cpu")
+    with start_cluster(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    """Whatever a test does, the workers must be rid of it once its client has gone."""
+    with Client(cluster, set_as_default=False) as client:
+        client.wait_for_workers(3)
+        yield client
+    with Client(cluster, set_as_default=False) as other:
+        wait_until(lambda: not list_leftovers(other))
+
+
+@pytest.fixture
+def workers(client):
+    return sorted(client.nthreads())
