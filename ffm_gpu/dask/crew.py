@@ -3,8 +3,8 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from distributed import Actor, Client, Future
@@ -161,7 +161,7 @@ class Crew:
         while not future.done():
             self._check_members()
             attend()
-            with suppress(TimeoutError):
+            with _ignoring_timeouts():
                 future.exception(_SECONDS_PER_LOOK)
         if future.status != "finished":
             self._check_members()
@@ -173,9 +173,8 @@ class Crew:
             self._check_members()
             attend()
             try:
-                return call.result(_SECONDS_TO_FETCH if call.done() else _SECONDS_PER_LOOK)
-            except TimeoutError:
-                continue
+                with _ignoring_timeouts():
+                    return call.result(_SECONDS_TO_FETCH if call.done() else _SECONDS_PER_LOOK)
             except OSError:
                 time.sleep(_SECONDS_PER_LOOK)  # The scheduler may learn who it was.
                 self._check_members()
@@ -204,6 +203,14 @@ class Crew:
             f"{cause}, and with that a part of the model. Make the same call again to resume a fit "
             "from its checkpoint. If Dask ended the worker for its memory, use more workers."
         )
+
+
+@contextmanager
+def _ignoring_timeouts() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        error.__traceback__ = None  # Dask has it in a cycle, which would keep the caller's model.
 
 
 def _choose_workers(client: Client, wanted: Sequence[str] | None) -> list[str]:

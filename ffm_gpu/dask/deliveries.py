@@ -30,21 +30,21 @@ _BLOCK_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Partitions:
-    """A Dask DataFrame, and the function that takes each partition with its name, on a worker."""
+    """A Dask DataFrame, and any function that takes each partition with its name, on a worker."""
 
     client: Client
     frame: Any
-    convert: Callable[[Any, str], Any]
+    convert: Callable[[Any, str], Dataset] | None
     source: str
     budget: Budget
 
     def compute(self) -> Iterator[Future[Any]]:
         """Each is freed once it has been used. Dask spills those that wait, if it must."""
-        convert, apply = self.client.scatter([self.convert], hash=False)[0], delayed(call)
-        parts = [
-            apply(convert, part, f"{self.source} partition {number}")
-            for number, part in enumerate(self.frame.to_delayed())
-        ]
+        parts = self.frame.to_delayed()
+        if self.convert:  # It may hold a large encoder, which is sent only once.
+            convert = self.client.scatter([self.convert], hash=False)[0]
+            names = (f"{self.source} partition {number}" for number in range(len(parts)))
+            parts = list(map(partial(delayed(call), convert), parts, names))
         futures = deque(self.client.compute(parts))
         while futures:
             yield futures.popleft()

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from dask.dataframe.dispatch import concat
+from dask.sizeof import sizeof
 from distributed import Client
 
 from ffm_gpu.arguments import read_eval_set, read_training_rows
@@ -29,6 +32,7 @@ from ffm_gpu.objective import sigmoid
 from ffm_gpu.predictor import Predictor
 from ffm_gpu.samples import LabelledTables, Samples
 from ffm_gpu.streaming import Budget
+from ffm_gpu.streaming.joining import drain
 
 Estimator = FFMClassifier | FFMRegressor
 Workers = Sequence[str] | None
@@ -93,6 +97,27 @@ def predict(client: Client, workers: Workers, estimator: Any, data: Any, raw: bo
     return sigmoid(scores) if predictor.classes and not raw else scores
 
 
+class _FrameTables:
+    """A DataFrame that fits its budget is one table, as from `compute`; any other has many."""
+
+    def __init__(self, partitions: Partitions) -> None:
+        self._partitions = partitions
+        self._whole: Table | None = None
+
+    def __iter__(self) -> Iterator[Table]:
+        source, budget = self._partitions.source, self._partitions.budget
+        if self._whole is None:
+            parts, held, n_bytes = iter(self._partitions), [], 0
+            for part in parts:
+                held.append(part)
+                if (n_bytes := n_bytes + sizeof(part)) > budget.resident_bytes:
+                    for number, each in enumerate(chain(drain(held), parts)):
+                        yield Table.of(each, f"{source} partition {number}")
+                    return
+            self._whole = Table.of(concat(held), source)
+        yield self._whole
+
+
 def _check_estimator(model: Any) -> Estimator:
     if not isinstance(model, Estimator):
         raise TypeError(
@@ -111,7 +136,9 @@ def _read_tables(client: Client, data: Any, source: str, columns: Columns) -> Sa
     if not isinstance(label, str) or as_files(data) or isinstance(data, tuple | list):
         return None
     if is_frame(data):
-        return LabelledTables(Partitions(client, data, Table.of, source, budget), *columns)
+        return LabelledTables(
+            _FrameTables(Partitions(client, data, None, source, budget)), *columns
+        )
     return LabelledTables([Table.of(data, source)], label, weight, budget)
 
 

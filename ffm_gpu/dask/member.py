@@ -5,6 +5,7 @@ when its client drops it or dies. Only the first member talks to the client.
 """
 
 import asyncio
+import gc
 import threading
 import traceback
 import weakref
@@ -133,7 +134,10 @@ def run_job(name: str, rank: int, number: int, job: Callable[[Session], None]) -
     except BaseException as error:
         if not isinstance(error, FFMError | OSError | KeyboardInterrupt):
             error.add_note(f"On the worker {member.worker.address}:\n{traceback.format_exc()}")
-        failure = error.with_traceback(None)  # Its frames hold the rows, and copies of the shard.
+        failure = error
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+    if failure:
+        gc.collect()  # Frames that an error has passed through may hold the rows, and the shard.
     session.links.close(went_well=failure is None)
     session.post(None)
     return Outcome(failure, member.n_moves)

@@ -161,10 +161,10 @@ class ShardedFFM(FFM):
                 ((ended, has_squares),) = ends
                 ended = replace(ended, vocabulary=state.vocabulary)
                 self._state = replace(ended, weights=shards.view(ended, has_squares))
-                if shards is not self._shards:
-                    self._shards.close()
-                self._shards = shards
                 shards.mark_trained()
+                self._shards, shards = shards, self._shards
+            if shards is not self._shards:  # of the model before or after its growth
+                shards.close()
 
     def _grow(self, data: Delivery, how: bool | growth.Renumbering) -> tuple[State, Shards]:
         """A larger model gets shards of its own, so that bad input leaves this one whole."""

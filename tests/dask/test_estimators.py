@@ -32,6 +32,14 @@ def test_a_classifier_fits_a_frame_as_it_does_a_table(client):
         assert_allclose(sharded.predict(client, model, rows), expected[:, 1], atol=1e-5)
 
 
+def test_a_frame_beyond_the_budget_is_encoded_by_partition(client):
+    table, labels = visits(3000)
+    model = FFMClassifier(**SETTINGS, n_epochs=3)
+    sharded.fit(client, model, to_dask(table, labels), label="click", max_data_memory="256K")
+    expected = clone(model).fit(table, labels).evaluate(table, labels)["log_loss"]
+    assert model.evaluate(table, labels)["log_loss"] == pytest.approx(expected, rel=0.05)
+
+
 def test_a_regressor_streams_files_and_stays_on_the_workers(client, tmp_path):
     table, labels = visits(3000)
     table.assign(spend=100 + 7 * labels).to_csv(tmp_path / "visits.csv", index=False)

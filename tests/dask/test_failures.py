@@ -98,9 +98,9 @@ def test_a_full_disk_is_an_error_that_keeps_the_model(client, workers, tmp_path)
         client.run(resource.setrlimit, resource.RLIMIT_FSIZE, limits, workers=workers[:1])
 
     model, saving = make_model(ShardedFFM, client=client), {"checkpoint": tmp_path / "c"}
+    fill_disk = at_epoch(2, lambda: limit(4096))
     try:
         with pytest.raises(OSError, match="could not be written, and is unchanged"):
-            fill_disk = at_epoch(2, lambda: limit(4096))
             model.fit(DATA, 4, callback=fill_disk, checkpoint_every=0, **saving)
     finally:
         limit(resource.RLIM_INFINITY)
