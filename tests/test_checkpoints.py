@@ -1,6 +1,7 @@
 """Runs that are stopped at any point, and taken up again."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -10,7 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ffm_gpu import FFM, Dataset, DivergenceError, ModelFileError, Scorer, SettingError, load
+from ffm_gpu import (
+    FFM,
+    Dataset,
+    DivergenceError,
+    ModelFileError,
+    Scorer,
+    SettingError,
+    load,
+    read_libffm,
+)
 from ffm_gpu.checkpoints import Checkpoint
 from ffm_gpu.formats import model_file
 from ffm_gpu.metrics import log_loss
@@ -225,3 +235,14 @@ def test_diverged_weights_are_never_saved():
     with pytest.raises(DivergenceError):
         model.fit(data, n_epochs=2, checkpoint="run", checkpoint_every=0)
     assert_same_weights(load("run", "cpu").get_weights(), model.get_weights())
+
+
+def test_a_checkpoint_of_an_earlier_release_opens_and_resumes():
+    data, path = read_libffm(GOLDEN / "peers" / "train.ffm"), GOLDEN / "checkpoint_2.safetensors"
+    recorded = json.loads((GOLDEN / "checkpoint_2.json").read_text())
+    assert load(path, "cpu").predict(data)[:5] == pytest.approx(recorded["predictions"], abs=1e-6)
+    model, seen = FFM.for_data(data, n_factors=1, device="cpu", random_state=0), []
+    model.fit(data, max_epochs=3, checkpoint=shutil.copy(path, "run"), callback=seen.append)
+    assert [epoch.number for epoch in seen] == [3]
+    assert [epoch.valid_loss for epoch in model.history[:2]] == recorded["valid_losses"]
+    assert model.history[2].train_loss < model.history[1].train_loss

@@ -34,9 +34,12 @@ class Crosses:
         n_crosses, n_questions, _ = self.questions.shape
         return int(n_crosses << n_questions)
 
-    def renumber(self, new_ids: Array) -> "Crosses":
+    def renumber(self, origins: Array, new_ids: Array) -> "Crosses":
+        """`origins` has the old feature behind each new one. A range keeps its last bin's parts."""
+        run_ends = np.flatnonzero(np.diff(origins, append=-1))
         questions = self.questions.copy()
         questions[..., 1:] = new_ids[questions[..., 1:]]
+        questions[..., 2] = run_ends[run_ends.searchsorted(questions[..., 2])]
         return replace(self, questions=questions)
 
     def add_to(self, rows: Rows, shared: Array, first_feature: int) -> Rows:

@@ -10,7 +10,6 @@ from ffm_gpu.arrays import Array
 from ffm_gpu.encoding.census import Block, Survey, take_census
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.keys import ABSENT
 from ffm_gpu.encoding.learning import Learner
 from ffm_gpu.encoding.roles import has_long_ids
 from ffm_gpu.encoding.spill import Spill
@@ -24,8 +23,8 @@ from ffm_gpu.streaming import Budget
 def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder, int, Renumbering]:
     """The grown encoder, the count of rows, and how the features have changed.
 
-    An admitted value's parent is its field's rare feature, or its bin. Roles, fields, bins, sizes
-    and crosses stay as they are, and so does `old`.
+    An admitted value's parent is its field's rare feature, or its bin; a new bin's is the bin that
+    it was split from. Roles, fields, sizes and crosses stay as they are, and so does `old`.
     """
     surveys: dict[str, _LaterSurvey] = {}
 
@@ -37,18 +36,17 @@ def grow(old: Encoder, blocks: Iterable[Block], budget: Budget) -> tuple[Encoder
     new.columns, n_rows = take_census(_Matched(old, blocks), plan, old.limits, budget, old.map)
     check_integer("n_features", new.n_features, most=MAX_FEATURES)
 
-    former_slots = [slots for survey in surveys.values() for slots in survey.former_slots]
+    old_slots = [slots for survey in surveys.values() for slots in survey.old_slots]
     if old.crosses:
-        former_slots.append(np.empty(0, dtype=np.int64))
-    is_child, parents = np.zeros(new.n_features, dtype=bool), []
-    for (_, before), (_, after), slots, start, stop in zip(
-        old.fields, new.fields, former_slots, new.starts[:-1], new.starts[1:], strict=True
-    ):
-        is_child[stop - len(after.known) : stop] = before.known.find(after.known.keys) == ABSENT
-        parents.append(start + slots)  # The slots before the known keys keep their places.
-    new_ids, children = np.flatnonzero(~is_child), np.flatnonzero(is_child)
-    new.crosses = old.crosses and old.crosses.renumber(new_ids)
-    return new, n_rows, Renumbering(new_ids, children, np.concatenate(parents))
+        old_slots.append(np.arange(old.crosses.n_features))
+    origins = np.concatenate(
+        [start + s for start, s in zip(old.starts[:-1], old_slots, strict=True)]
+    )
+    # Bins come before known keys, so a feature's first heir is itself.
+    new_ids = np.unique(origins, return_index=True)[1]
+    children = np.setdiff1d(np.arange(new.n_features), new_ids, assume_unique=True)
+    new.crosses = old.crosses and old.crosses.renumber(origins, new_ids)
+    return new, n_rows, Renumbering(new_ids, children, new_ids[origins[children]])
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class _LaterSurvey:
 
     def __init__(self, name: str, column: Column) -> None:
         self.tallies = {part: Tally() for part, f in column.fields.items() if f.method != "hash"}
-        self.former_slots: list[Array] = []  # for each field, of its admitted values
+        self.old_slots: list[Array] = []  # for each field, as `Learner.grow` gives them
         self._name, self._column, self._has_long_ids = name, column, column.has_long_ids
 
     def add(self, table: Table, votes: Votes) -> None:
@@ -81,10 +79,10 @@ class _LaterSurvey:
     def finish(self, learner: Learner, spill: Spill) -> Column:
         column, fields = self._column, dict(self._column.fields)
         for part, field in column.fields.items():
-            slots = np.empty(0, dtype=np.int64)
+            slots = np.arange(field.n_features)
             if part in self.tallies:
                 tally = self.tallies.pop(part)
                 counts = tally.finish(field.method, learner.min_count, spill, column.verbatim)
                 fields[part], slots = learner.grow(field, counts)
-            self.former_slots.append(slots)
+            self.old_slots.append(slots)
         return replace(column, fields=fields, has_long_ids=self._has_long_ids)

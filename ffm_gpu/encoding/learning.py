@@ -22,6 +22,7 @@ _AUTO_COARSE_BINS = {"small": 16, "large": 0}
 _FEWEST_ROWS_TO_CROSS = 5000
 _MOST_CROSSES = 1024
 _ROWS_PER_BIN = 20
+_CROWDED_SHARE = 0.25  # of new rows in one old bin
 _FEW_NUMBERS = 8  # They have rows enough each, and need no coarse bins.
 _VALUES_PER_COARSE_BIN = 1.5  # at least; with one each, no value would learn from another
 
@@ -101,13 +102,39 @@ class Learner:
         return replace(field, edges=quantile_edges(distinct, counts, self._count_bins(counts)))
 
     def grow(self, field: Field, tally: Counts) -> tuple[Field, Array]:
-        """`field`, knowing the values that `fit` would; and the slot that each new one had."""
-        keys = self._choose_features(field.method, tally).keys
-        keys = keys[field.known.find(keys) == ABSENT]
+        """`field`, knowing the values that `fit` would; and the old slot of each of its slots.
+
+        A new slot has that of the feature which stood for its values.
+        """
+        choice = self._choose_features(field.method, tally)
+        keys = choice.keys[field.known.find(choice.keys) == ABSENT]
         numbers = tally.frequent.numbers[tally.frequent.keys.searchsorted(keys)]
-        slots = find_bins(field.edges, numbers) if field.n_bins else np.full(len(keys), RARE)
-        known = KeySet(np.sort(np.concatenate([field.known.keys, keys])))
-        return replace(field, known=known), slots
+        stand_ins = find_bins(field.edges, numbers) if field.n_bins else np.full(len(keys), RARE)
+        keys, first_known = (
+            np.concatenate([field.known.keys, keys]),
+            field.n_features - len(field.known),
+        )
+        order = keys.argsort()
+        of_keys = np.concatenate([np.arange(first_known, field.n_features), stand_ins])[order]
+
+        edges, of_bins = field.edges, np.arange(1, field.n_bins + 1)
+        if field.method in ("integer", "bins"):
+            edges = self._split_crowded_bins(field.edges, choice)
+            of_bins = np.concatenate([[1], find_bins(field.edges, edges)])
+        old_slots = np.concatenate(
+            [[RARE], of_bins, np.arange(field.n_bins + 1, first_known), of_keys]
+        )
+        return replace(field, known=KeySet(keys[order]), edges=edges), old_slots
+
+    def _split_crowded_bins(self, edges: Array, choice: _Choice) -> Array:
+        """Add edges inside any bin that now takes the place of many, as when numbers drift."""
+        numbers, counts = choice.numbers[~choice.is_own], choice.counts[~choice.is_own]
+        if counts.sum() < _CROWDED_SHARE * choice.counts.sum() or len(numbers) == 0:
+            return edges
+        wanted = quantile_edges(numbers, counts, self._count_bins(counts))
+        bins = find_bins(edges, wanted)
+        is_crowded = np.bincount(bins)[bins] >= max(_FEW_NUMBERS, _CROWDED_SHARE * len(wanted))
+        return np.union1d(edges, wanted[is_crowded])
 
     def _choose_features(self, method: Method, tally: Counts) -> _Choice:
         frequent = tally.frequent

@@ -20,13 +20,13 @@ from ffm_gpu.encoding import arrow
 from ffm_gpu.encoding.table import Table
 from ffm_gpu.errors import DataError, SettingError
 
-_MOST_COLUMNS = 10_000
+_MOST_COLUMNS = (128, 10_000)  # tried in turn, as Arrow copies the types of so many for each file
 _DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
 
 
 @cache
-def _keep_text() -> csv.ConvertOptions:
-    names = (f"f{place}" for place in range(_MOST_COLUMNS))
+def _keep_text(n_columns: int) -> csv.ConvertOptions:
+    names = (f"f{place}" for place in range(n_columns))
     return csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
 
 
@@ -84,11 +84,16 @@ class DelimitedText:
             ignore_empty_lines=skips_blank_lines,
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )
-        options = reading, parsing, _keep_text()
-        if self.is_small:
-            batches = csv.read_csv(self.open(), *options).to_batches()
+        for n_columns in _MOST_COLUMNS:
+            options = reading, parsing, _keep_text(n_columns)
+            if self.is_small:
+                batches = csv.read_csv(self.open(), *options).to_reader()
+            else:
+                batches = csv.open_csv(self.open(), *options)
+            if len(batches.schema) <= n_columns:
+                break
         else:
-            batches = csv.open_csv(self.open(), *options)
+            raise DataError(f"{self.source} has over {n_columns:,} columns; drop some.")
         n_rows, last_cell = 0, ""
         for batch in filter(len, batches):
             self._refuse_swallowed_rows(batch, n_rows)

@@ -117,3 +117,8 @@ def test_a_part_of_no_bytes_has_no_rows(tmp_path):
     (tmp_path / "a.csv").touch()
     (tmp_path / "b.csv").write_text("x,y\n1,2\n")
     assert read_table(tmp_path).n_rows == 1
+
+
+def test_the_last_of_many_columns_stays_text():
+    Path("wide.csv").write_text(",".join(map(str, range(300))) + "\n" + ",".join(["007"] * 300))
+    assert read_table("wide.csv").cells("299").to_pylist() == ["007"]
