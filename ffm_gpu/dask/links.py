@@ -19,7 +19,6 @@ from distributed.protocol.serialize import to_serialize
 T = TypeVar("T")
 
 _FAREWELL = "farewell"  # the last message of a worker whose job went well
-_LARGEST_PLAIN_MESSAGE = 2**20  # Beyond it, Dask's frames save more copies than they cost.
 _SECONDS_PER_LOOK = 0.5
 
 
@@ -89,16 +88,18 @@ class Links:
             raise BrokenLinkError
 
     def _send(self, item: object, peers: list[int]) -> None:
+        """Arrays are not copied, so they must not change until the peers have answered."""
         if peers:
-            message = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-            framed = message if len(message) <= _LARGEST_PLAIN_MESSAGE else to_serialize(message)
-            self._worker.loop.add_callback(self._post, framed, peers)
+            buffers: list[pickle.PickleBuffer] = []
+            text = pickle.dumps(item, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append)
+            frames = [to_serialize(buffer.raw()) for buffer in buffers]
+            self._worker.loop.add_callback(self._post, [text, *frames], peers)
 
     def _receive(self, peer: int) -> Any:
         if (message := self.take(self._inboxes[peer])) is None:
             self._inboxes[peer].put(None)
             raise BrokenLinkError
-        return pickle.loads(message)
+        return pickle.loads(message[0], buffers=message[1:])
 
     # On the event loop.
 

@@ -1,6 +1,6 @@
 """The contract on the CPU: decide how many threads a call is worth, and run its kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -119,10 +119,7 @@ class CpuBackend(HostBackend):
     ) -> Array:
         assert isinstance(shard.layout, ShardLayout)
         total, geometry = np.float64(0), view_shard(shard.layout)
-        for start in range(0, len(order), rule.batch_size):
-            batch = rows, targets, order[start : start + rule.batch_size]
-            if rows.is_grid:  # Three passes read it, and only this copy waits for scattered rows.
-                batch = _copy_batch(*batch)
+        for batch in _cut_batches(rows, targets, order, rule.batch_size):
             scores = add_up(self.score(shard, batch[0], batch[2]))
             total += self._train(partial(train_scored_batch, geometry, scores), shard, *batch, rule)
         return total
@@ -167,9 +164,23 @@ def _take(idle: list[T]) -> T | None:
         return None
 
 
-def _copy_batch(rows: Rows, targets: Targets, order: Array) -> tuple[Rows, Targets, Array]:
-    weights = None if targets.weights is None else targets.weights[order]
-    return rows.take(order), Targets(targets.labels[order], weights), np.arange(len(order))
+def _cut_batches(
+    rows: Rows, targets: Targets, order: Array, batch_size: int
+) -> Iterator[tuple[Rows, Targets, Array]]:
+    """A shard reads each batch three times. A grid's is copied, so that only the copy waits for
+    scattered rows; each over the last, because fresh pages would cost as much as that saves.
+    """
+    batches = (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+    if not rows.is_grid:
+        yield from ((rows, targets, members) for members in batches)
+        return
+    places = np.arange(min(batch_size, len(order)))
+    room = rows.take(order[: len(places)])
+    for members in batches:
+        for name, copy in room.arrays.items():
+            rows.arrays[name].take(members, axis=0, out=copy[: len(members)], mode="clip")
+        weights = None if targets.weights is None else targets.weights[members]
+        yield room, Targets(targets.labels[members], weights), places[: len(members)]
 
 
 def _estimate_row(rows: Rows, entry_work: int) -> int:
