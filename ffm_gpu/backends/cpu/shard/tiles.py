@@ -14,7 +14,7 @@ from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_records
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Extent, Pools
 from ffm_gpu.backends.cpu.shard.pools import Shard
-from ffm_gpu.backends.cpu.simd import add_to, load, load_transposed, prefetch, total, widen, zeros
+from ffm_gpu.backends.cpu.simd import load, load_transposed, prefetch, store, total, widen, zeros
 from ffm_gpu.backends.cpu.views import Model
 
 
@@ -105,8 +105,10 @@ def _scatter(job: Any, n: int) -> None:
                 decays = widen(load(pools.counts + other, n)) * l2
                 for line in range(n):
                     prefetch(own_wanted[line] + column)
-                    gradient = partners[line] * pulls * pools.scales[block + line]
-                    gradient += load(pools.records[block + line] + column, LINE) * decays
+                    pull, decay, target = partners[line] * pulls, decays, targets[block + line]
                     if other == block:
-                        gradient = gradient * load(shard.gap + -line * model.stride, LINE)
-                    add_to(targets[block + line] + column, gradient)
+                        gap = load(shard.gap + -line * model.stride, LINE)
+                        pull, decay = pull * gap, decay * gap
+                    own = load(pools.records[block + line] + column, LINE)
+                    summed = load(target + column, LINE) + own * decay
+                    store(target + column, summed + pull * pools.scales[block + line])
