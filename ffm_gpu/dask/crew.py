@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -42,6 +43,7 @@ class Crew:
             self._submit(rank, "shard", Member, self._name, self.addresses, options, actor=True)
             for rank in range(len(self.addresses))
         ]
+        self._release = weakref.finalize(self, _cancel, client, self._hired)
         try:
             for future in self._hired:
                 self._wait(future)
@@ -57,8 +59,7 @@ class Crew:
     def dismiss(self) -> None:
         """Dask then frees the members, and a job that finds its member freed ends."""
         self.is_dismissed = True
-        self._cancel(self._hired)
-        self._hired, self._members = [], []
+        self._release()
 
     def read(self, name: str, rows: Any) -> list[Piece]:
         """These rows of each shard's "table" or "squares"."""
@@ -79,7 +80,7 @@ class Crew:
                 outcomes = [self._fetch(task) for task in tasks]
             except BaseException:
                 self.dismiss()
-                self._cancel(tasks)
+                _cancel(self._client, tasks)
                 raise
             self._raise_failure(outcomes, own_error)
 
@@ -146,10 +147,6 @@ class Crew:
         key, workers = f"ffm_gpu-{purpose}-{secrets.token_hex(16)}", [self.addresses[rank]]
         return self._client.submit(function, *arguments, key=key, workers=workers, **options)
 
-    def _cancel(self, futures: list[Future[Any]]) -> None:
-        if self._client.status == "running":
-            self._client.cancel(futures)
-
     def _call(self, rank: int, method: str, *arguments: object) -> Any:
         try:
             return getattr(self._members[rank], method)(*arguments)
@@ -203,6 +200,12 @@ class Crew:
             f"{cause}, and with that a part of the model. Make the same call again to resume a fit "
             "from its checkpoint. If Dask ended the worker for its memory, use more workers."
         )
+
+
+def _cancel(client: Client, futures: list[Future[Any]]) -> None:
+    """Whatever still refers to them. It does not wait, since any thread may collect a crew."""
+    if client.loop and client.status == "running":
+        client.loop.add_callback(client.cancel, futures, asynchronous=True)
 
 
 @contextmanager

@@ -57,6 +57,8 @@ class Member:
         self._lock = threading.Lock()
         _members[name, addresses.index(self.worker.address)] = self
         self.worker.handlers[_HANDLER] = _accept_link
+        # Cycles of frames may hold the shard, and an idle worker would not collect it.
+        weakref.finalize(self, self.worker.loop.add_callback, gc.collect).atexit = False
 
     def get_session(self, number: int) -> "Session":
         """Its task, a peer or the client may be the first to ask for it."""
@@ -136,11 +138,11 @@ def run_job(name: str, rank: int, number: int, job: Callable[[Session], None]) -
             error.add_note(f"On the worker {member.worker.address}:\n{traceback.format_exc()}")
         failure = error
         error.__traceback__ = error.__context__ = error.__cause__ = None
-    if failure:
-        gc.collect()  # Frames that an error has passed through may hold the rows, and the shard.
     session.links.close(went_well=failure is None)
     session.post(None)
-    return Outcome(failure, member.n_moves)
+    outcome = Outcome(failure, member.n_moves)
+    del member  # This frame may live on in a cycle, as Numba's loading of a kernel makes.
+    return outcome
 
 
 def hand_over(name: str, number: int, answer: object) -> None:

@@ -10,6 +10,7 @@ import pytest
 from ffm_gpu.backends.contract import Layout
 from ffm_gpu.backends.cuda.kernels import compile_options
 from ffm_gpu.backends.cuda.variants import Tuning, define_scoring, define_training
+from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.settings import MAX_FACTORS, MAX_FIELDS
 
 nvrtc = pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13").cuda.nvrtc
@@ -19,13 +20,15 @@ MAIN_SHAPES = [(39, 4), (10, 4), (100, 4), (39, 8), (39, 16), (39, 64)]
 
 
 @cache
-def compile_file(file, architecture, shape=None, sparse=False, deterministic=False):
+def compile_file(file, architecture, shape=None, sparse=False, deterministic=False, cut=None):
     """The machine code, and the assembler's report on each kernel."""
-    constants = {}
+    constants, layout = {}, shape and Layout(shape[0], 1, shape[1])
+    if cut:
+        layout = ShardLayout.of(layout, *cut)
     if file == "score.cu":
-        constants = define_scoring(Layout(shape[0], 1, shape[1]), sparse, Tuning())
+        constants = define_scoring(layout, sparse, Tuning())
     if file == "train.cu":
-        constants = define_training(Layout(shape[0], 1, shape[1]), sparse, deterministic, Tuning())
+        constants = define_training(layout, sparse, deterministic, Tuning())
     # CuPy adds these two to every compilation.
     options = ("-ftz=true", "--device-as-default-execution-space")
     options += (f"-arch=sm_{architecture}", "--ptxas-options=-v")
@@ -79,6 +82,18 @@ def test_the_extreme_shapes_compile(shape, sparse):
 def test_no_register_spills(architecture, shape, sparse):
     for file in ("score.cu", "train.cu"):
         for kernel, report in compile_file(file, architecture, shape, sparse, False)[1].items():
+            assert re.findall(r"(\d+) bytes", report) == ["0", "0", "0"], f"{kernel}: {report}"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cut", "sparse"),
+    [(90, (8, 1, 3), False), (90, (2, 1, 0), True), (80, (1, 2, 1), False), (120, (1, 4, 0), True)],
+)
+def test_a_shards_kernels_compile_without_spills(architecture, cut, sparse):
+    for file in ("score.cu", "train.cu"):
+        reports = compile_file(file, architecture, (39, 4), sparse, False, cut)[1]
+        assert {"score", "gradient"} & set(reports)
+        for kernel, report in reports.items():
             assert re.findall(r"(\d+) bytes", report) == ["0", "0", "0"], f"{kernel}: {report}"
 
 
