@@ -21,7 +21,7 @@ class DeviceError(FFMError, RuntimeError):
     """The requested device is absent or does not work."""
 
 
-class OutOfMemoryError(FFMError, MemoryError):
+class OutOfMemoryError(MemoryError, FFMError):  # In the other order, Dask cannot unpickle it.
     """The model or the data does not fit on the device."""
 
 

@@ -9,6 +9,7 @@ On the client:
     estimators  their part for estimators
     model       `ShardedFFM`
     shards      its weights, and what they are made from
+    growing     the weights of a larger model, made from those
     crew        the workers: one task on each for a job, and what the client does meanwhile
     deliveries  rows on their way to the workers
 

@@ -19,6 +19,7 @@ from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import map_model, refusing_faults
 from ffm_gpu.formats.tensors import LazyTensor, release_pages
 from ffm_gpu.model import FFM, Options
+from ffm_gpu.state import check_memory
 from ffm_gpu.streaming import Budget
 
 
@@ -76,6 +77,10 @@ def fit(
         raise DataError("data is a DataFrame; name the column of its labels, as in label='click'.")
     data = columns.read_ids(client, data, "data")
     eval_set = None if eval_set is None else columns.read_ids(client, eval_set, "eval_set")
+    if gather and not isinstance(model, ShardedFFM):  # It would be too late to learn afterwards.
+        n_tables, layout = 1 + (model.settings.optimizer == "adagrad"), model._state.weights.layout
+        with model._backend.activate():
+            check_memory(model._backend, layout, n_tables, "Gathering the trained model")
     with lending(client, workers, model, takes_back=gather) as sharded:
         sharded.fit(data, eval_set=eval_set, **options)
     return model if gather else sharded

@@ -71,6 +71,7 @@ class Crew:
 
         Ctrl-C ends it at its next safe point. What a handler raises is raised once it has ended.
         """
+        self._refuse_paused_workers()
         self._n_jobs += 1
         ranks, number, interrupt = range(len(self.addresses)), self._n_jobs, threading.Event()
         with deferring_interrupts(interrupt):
@@ -80,8 +81,9 @@ class Crew:
                 outcomes = [self._fetch(task) for task in tasks]
             except BaseException:
                 self.dismiss()
-                _cancel(self._client, tasks)
                 raise
+            finally:
+                _cancel(self._client, tasks)
             self._raise_failure(outcomes, own_error)
 
     def _serve(
@@ -186,13 +188,15 @@ class Crew:
             raise self._lose(f"The worker {self.addresses[alive.index(False)]} was lost")
 
     def _refuse_paused_workers(self) -> None:
-        workers = self._client.scheduler_info(n_workers=-1)["workers"]
-        for address in self.addresses:
-            if workers.get(address, {}).get("status") == "paused":
+        """They start no task. A short pause, while a worker spills, is waited out."""
+        deadline = time.monotonic() + _SECONDS_TO_BEGIN
+        while paused := sorted(_list_workers(self._client, "paused") & set(self.addresses)):
+            if time.monotonic() > deadline:
                 raise OutOfMemoryError(
-                    f"Dask has paused the worker {address}, which is near its memory limit; "
+                    f"Dask has paused the worker {paused[0]}, which is near its memory limit; "
                     "free some of its memory, or raise memory_limit."
                 )
+            time.sleep(_SECONDS_PER_LOOK)
 
     def _lose(self, cause: str) -> WorkerError:
         self.dismiss()
@@ -216,11 +220,15 @@ def _ignoring_timeouts() -> Iterator[None]:
         error.__traceback__ = None  # Dask has it in a cycle, which would keep the caller's model.
 
 
+def _list_workers(client: Client, status: str) -> set[str]:
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return {address for address, info in workers.items() if info["status"] == status}
+
+
 def _choose_workers(client: Client, wanted: Sequence[str] | None) -> list[str]:
     if not isinstance(client, Client) or client.asynchronous:
         raise TypeError(f"client is {client!r:.60}; pass a synchronous distributed.Client.")
-    workers = client.scheduler_info(n_workers=-1)["workers"]
-    running = sorted(address for address, info in workers.items() if info["status"] == "running")
+    running = sorted(_list_workers(client, "running"))
     if wanted is not None and (not wanted or not set(wanted) <= set(running)):
         raise SettingError(f"workers is {wanted!r}; list some of the addresses {running}.")
     if not running:

@@ -6,7 +6,7 @@ them, and go on from there to the rest. A Dask DataFrame's blocks do not pass th
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import call
@@ -113,7 +113,14 @@ class Delivery:
             _leave_defaults(getattr(rows, "budget", None)),
             is_spool=isinstance(rows, Spool),
         )
-        self.next_block = partial(next, self._list_blocks(), None)
+        self._pending = self._list_blocks()
+
+    def next_block(self) -> Dataset | Future[Any] | None:
+        return next(self._pending, None)
+
+    def close(self) -> None:
+        """Dask then drops any partitions that the workers have not asked for."""
+        self._pending.close()
 
     @property
     def source(self) -> str:
@@ -132,7 +139,7 @@ class Delivery:
             return rows.blocks
         return iter(rows) if isinstance(rows, Partitions) else rows.blocks()
 
-    def _list_blocks(self) -> Iterator[Dataset | Future[Any]]:
+    def _list_blocks(self) -> Generator[Dataset | Future[Any], None, None]:
         rows = self._rows
         if isinstance(rows, Partitions):
             yield from rows.compute()

@@ -77,8 +77,9 @@ def fit(
     finally:  # Ctrl-C leaves it fitted too.
         if gather and getattr(estimator, "_predictor", None) is not earlier:
             predictor = estimator._predictor
-            with predictor.model as sharded:
-                predictor.model = sharded.gather(_choose_own_device(sharded))
+            sharded = predictor.model  # It stays if the client has no room for it.
+            predictor.model = sharded.gather(_choose_own_device(sharded))
+            sharded.close()
             estimator._adopt(predictor)
     return estimator
 

@@ -32,7 +32,7 @@ class Brief:
     stocked: list[str]  # the tables that the client has for workers with none; else they are drawn
 
 
-class Bench:
+class LocalModel:
     """One worker's model during a job."""
 
     def __init__(self, session: Session, brief: Brief) -> None:
@@ -59,14 +59,14 @@ class Bench:
 
 
 def take_up(session: Session, brief: Brief) -> None:
-    Bench(session, brief).prepare([])
+    LocalModel(session, brief).prepare([])
 
 
 def score(session: Session, brief: Brief, *, rows: Order, gives_probabilities: bool) -> None:
-    bench = Bench(session, brief)
+    local = LocalModel(session, brief)
     for block in rows.scan(session):
-        bench.prepare([block])
-        scores = score_block(bench.state, bench.backend, block, gives_probabilities)
+        local.prepare([block])
+        scores = score_block(local.state, local.backend, block, gives_probabilities)
         session.ask("scores", scores)
 
 
@@ -80,12 +80,11 @@ class Fit:
     verbose: bool
 
     def __call__(self, session: Session, brief: Brief) -> None:
-        bench = Bench(session, brief)
-        state, backend = bench.state, bench.backend
+        local = LocalModel(session, brief)
+        state, backend = local.state, local.backend
         train, valid = self.train.open(session), self.valid.open(session) if self.valid else None
         sources = [train] if valid is None else [train, valid]
-        bench.prepare((block for rows in sources for block in rows.blocks()), seeks_best=True)
-        session.tell("size", train.n_rows)
+        local.prepare((block for rows in sources for block in rows.blocks()), seeks_best=True)
 
         def record(history: list[Epoch], best_epoch: int) -> None:
             session.tell("record", history, best_epoch)
@@ -94,6 +93,7 @@ class Fit:
         if self.has_callback:
             watcher = replace(watcher, end_epoch=partial(session.ask, "end_epoch"))
         if self.verbose:
+            session.tell("size", train.n_rows)
             watcher = replace(watcher, advance=partial(session.tell, "advance"))
         checkpoint = SharedCheckpoint(*self.checkpoint, session) if self.checkpoint else None
         try:

@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 class Member:
     def __init__(self, name: str, addresses: list[str], options: Options) -> None:
         self.worker, self._name, self._addresses = get_worker(), name, addresses
-        n_jobs = options.n_jobs or self.worker.state.nthreads
+        n_jobs = self.worker.state.nthreads if options.n_jobs is None else options.n_jobs
         self.backend = open_backend(options.device, n_jobs, options.deterministic)
         self.weights: Weights | None = None
         self.placement: Placement | None = None

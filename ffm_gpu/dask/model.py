@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from ffm_gpu.checkpoints import Checkpoint
 from ffm_gpu.dask import jobs
 from ffm_gpu.dask.crew import Handlers
 from ffm_gpu.dask.deliveries import Columns, Delivery
-from ffm_gpu.dask.shards import Cluster, Shards, view_grown
+from ffm_gpu.dask.growing import view_grown
+from ffm_gpu.dask.shards import Cluster, Shards
 from ffm_gpu.formats.model_file import Attachment, place_table
 from ffm_gpu.model import FFM, Options, read_model
 from ffm_gpu.state import State, check_memory
@@ -126,41 +127,28 @@ class ShardedFFM(FFM):
         orders = train.order, valid.order if valid else None
         job = jobs.Fit(*orders, schedule, saving, bool(callback or verbose), verbose)
         attach = checkpoint.attachment if checkpoint else None
-        watcher = Watcher(end_epoch=callback) if callback else Watcher()
-        before, ends, bar = (self.history, self.best_epoch), [], ExitStack()
-
-        def size(n_rows: int) -> None:
-            nonlocal watcher
-            if verbose:
-                total = schedule.n_epochs and schedule.n_epochs * n_rows
-                watcher = bar.enter_context(showing_progress(watcher, total))
-
-        def record(history: list[Epoch], best_epoch: int) -> None:
-            self.history, self.best_epoch = history, best_epoch or None
-
-        def end_epoch(epoch: Epoch) -> None:
-            watcher.end_epoch(epoch)
-
+        before, follower = (self.history, self.best_epoch), _Follower(self, callback)
         handlers: Handlers = {
             "data": train.next_block,
             "eval_set": valid.next_block if valid else lambda: None,
-            "size": size,
-            "record": record,
-            "end_epoch": end_epoch,
-            "advance": lambda n_rows: watcher.advance(n_rows),
+            "size": partial(follower.show_progress, schedule.n_epochs),
             "attachment": lambda: attach and attach(),
-            "end": lambda *end: ends.append(end),
+            "record": follower.record,
+            "advance": follower.advance,
+            "end_epoch": follower.end_epoch,
+            "end": follower.end,
         }
         try:
-            with bar:
+            with follower.stack as stack:
+                for rows in filter(None, (train, valid)):
+                    stack.callback(rows.close)
                 shards.run(job, state, handlers)
         finally:
             if shards.is_lost:
                 self.history, self.best_epoch = before
             elif self.history is not before[0]:  # All input has passed its checks.
-                ((ended, has_squares),) = ends
-                ended = replace(ended, vocabulary=state.vocabulary)
-                self._state = replace(ended, weights=shards.view(ended, has_squares))
+                ended = replace(follower.state, vocabulary=state.vocabulary)
+                self._state = replace(ended, weights=shards.view(ended, follower.has_squares))
                 shards.mark_trained()
                 self._shards, shards = shards, self._shards
             if shards is not self._shards:  # of the model before or after its growth
@@ -182,12 +170,40 @@ class ShardedFFM(FFM):
         rows = self._deliver("data", data)
         parts: list[Array] = []
         job = partial(jobs.score, rows=rows.order, gives_probabilities=gives_probabilities)
-        self._shards.run(job, self._state, {"data": rows.next_block, "scores": parts.append})
+        with closing(rows):
+            self._shards.run(job, self._state, {"data": rows.next_block, "scores": parts.append})
         return np.concatenate(parts)
 
     def _deliver(self, name: str, data: Any) -> Delivery:
         rows = Columns(None, None, Budget.of()).read_ids(self._shards.cluster.client, data, name)
         return Delivery(name, rows, self._options.n_jobs)
+
+
+class _Follower:
+    """What the client does with the reports of a fit."""
+
+    state: State  # without its tables and its vocabulary, once the fit has ended
+    has_squares: bool
+
+    def __init__(self, model: FFM, callback: Callable[[Epoch], object] | None) -> None:
+        self.stack, self._model = ExitStack(), model
+        self._watcher = Watcher(end_epoch=callback) if callback else Watcher()
+
+    def show_progress(self, n_epochs: int | None, n_rows: int) -> None:
+        showing = showing_progress(self._watcher, n_epochs and n_epochs * n_rows)
+        self._watcher = self.stack.enter_context(showing)
+
+    def record(self, history: list[Epoch], best_epoch: int) -> None:
+        self._model.history, self._model.best_epoch = history, best_epoch or None
+
+    def advance(self, n_rows: int) -> None:
+        self._watcher.advance(n_rows)
+
+    def end_epoch(self, epoch: Epoch) -> None:
+        self._watcher.end_epoch(epoch)
+
+    def end(self, state: State, has_squares: bool) -> None:
+        self.state, self.has_squares = state, has_squares
 
 
 @contextmanager

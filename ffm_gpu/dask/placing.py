@@ -18,7 +18,7 @@ from ffm_gpu.backends.cuda.variants import count_quads
 from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.dask.backend import SharedBackend
 from ffm_gpu.dask.member import Session
-from ffm_gpu.dask.tables import Placement, join
+from ffm_gpu.dask.tables import Placement, join, name_tables
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.formats.model_file import cut_into_blocks
 from ffm_gpu.formats.tensors import LazyTensor
@@ -126,7 +126,7 @@ def _join_shards(session: Session) -> Weights:
     def view(name: str) -> Callable[[Any], Array]:
         return lambda rows: join(session.links.all_gather(member.read(name, rows)))
 
-    tables = (LazyTensor(layout.shape, weights.table.dtype, view(n)) for n in _name_tables(weights))
+    tables = (LazyTensor(layout.shape, weights.table.dtype, view(n)) for n in name_tables(weights))
     return Weights(layout, *tables)
 
 
@@ -134,7 +134,7 @@ def _rebuild(
     session: Session, backend: SharedBackend, placement: Placement, source: Weights
 ) -> None:
     """The old shard stays until every worker has its new one."""
-    member, layout, names = session.member, placement.layout, _name_tables(source)
+    member, layout, names = session.member, placement.layout, name_tables(source)
     check_memory(backend, layout, len(names), "Each worker's part of the model")
     tables = [backend.zeros(layout.shape) for _ in names]
     for rows in cut_into_blocks(layout.whole.shape):
@@ -152,12 +152,8 @@ def _move(session: Session, features: Array, homes: Array) -> None:
     assert member.placement is not None
     for part in cut_into_blocks((len(features), whole.layout.width)):
         rows = features[part]
-        records = {name: getattr(whole, name)[rows] for name in _name_tables(whole)}
+        records = {name: getattr(whole, name)[rows] for name in name_tables(whole)}
         member.placement.homes[rows] = homes[part]
         for name, joined in records.items():
             member.placement.write(getattr(member.weights, name), rows, joined)
         member.n_moves += 1
-
-
-def _name_tables(weights: Weights) -> list[str]:
-    return ["table"] if weights.squares is None else ["table", "squares"]

@@ -4,22 +4,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from distributed import Client
 
-from ffm_gpu import growth
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import Backend, Weights
+from ffm_gpu.backends.contract import Weights
 from ffm_gpu.dask import jobs
 from ffm_gpu.dask.crew import Crew, Handlers
-from ffm_gpu.dask.tables import join, read_rows
+from ffm_gpu.dask.tables import join, name_tables, read_rows
 from ffm_gpu.errors import SettingError, WorkerError
 from ffm_gpu.formats.tensors import LazyTensor
 from ffm_gpu.model import Options
-from ffm_gpu.rows import HOLE
 from ffm_gpu.state import State
 from ffm_gpu.vocabulary import Vocabulary
 
@@ -59,16 +57,16 @@ class Shards:
                 self._crew = Crew(self.cluster.client, self.cluster.workers, self.cluster.options)
                 self._sent_vocabulary = None
             assert self._crew is not None
-            tables = vars(self._stock) if self._stock else {}
-            stocked = [name for name in ("table", "squares") if tables.get(name) is not None]
+            stocked = name_tables(self._stock) if self._stock else []
             is_new = state.vocabulary is not self._sent_vocabulary
             common: Handlers = {
                 "begin": lambda: None,
                 "vocabulary": lambda: state.vocabulary,
-                "records": lambda name, rows: read_rows(tables[name], rows),
+                "records": lambda name, rows: read_rows(getattr(self._stock, name), rows),
             }
             brief = jobs.Brief(jobs.strip(state), is_new, stocked)
-            self._sent_vocabulary = None if is_new else state.vocabulary
+            if is_new:  # A failure would leave it unknown which one the workers have.
+                self._sent_vocabulary = None
             self._crew.run(partial(job, brief=brief), {**common, **handlers})
             self._sent_vocabulary = state.vocabulary
 
@@ -115,45 +113,3 @@ class Shards:
                 yield
             finally:
                 self._is_busy = False
-
-
-def view_grown(state: State, plan: growth.Growth, backend: Backend) -> Weights:
-    """What `growth.enlarge` would give, made a slice at a time on the host's `backend`."""
-    old, layout = state.weights, plan.layout
-    names = ["table"] if old.squares is None else ["table", "squares"]
-    has_parent = plan.parents != HOLE
-    old_parents = np.where(has_parent, plan.old_features.searchsorted(plan.parents), HOLE)
-
-    @lru_cache(maxsize=1)
-    def enlarge(start: int, stop: int) -> Weights:
-        """A small model of the features `start:stop`, followed by their parents."""
-        olds, present = (np.arange(*ids.searchsorted([start, stop])) for ids in _rising(plan))
-        is_inside = (plan.children >= start) & (plan.children < stop)
-        parents = old_parents[is_inside & has_parent]
-        guests = stop - start + np.arange(len(parents))
-        sources = np.full(is_inside.sum(), HOLE)
-        sources[has_parent[is_inside]] = guests
-        part = replace(
-            plan,
-            layout=replace(layout, n_features=stop - start + len(parents)),
-            old_features=np.concatenate([plan.old_features[olds] - start, guests]),
-            present=plan.present[present] - start,
-            children=plan.children[is_inside] - start,
-            parents=sources,
-        )
-        rows = np.concatenate([olds, parents, [old.layout.n_features]])
-        tables = (read_rows(getattr(old, name), rows) for name in names)
-        few = Weights(replace(old.layout, n_features=len(rows) - 1), *tables)
-        return growth.enlarge(replace(state, weights=few), backend, part, start)
-
-    def read(name: str, rows: slice) -> Array:
-        stop = min(rows.stop, layout.n_features)
-        table = getattr(enlarge(rows.start, stop), name)
-        return np.concatenate([table[: stop - rows.start], table[-1:][: rows.stop - stop]])
-
-    dtype = np.dtype(backend.dtype)
-    return Weights(layout, *(LazyTensor(layout.shape, dtype, partial(read, n)) for n in names))
-
-
-def _rising(plan: growth.Growth) -> tuple[Array, Array]:
-    return plan.old_features, plan.present

@@ -124,6 +124,18 @@ def test_it_grows_as_a_whole_model_does(client, knows_its_ids):
     wait_until(lambda: len(describe_shards(client)) == 3)  # The smaller model has been freed.
 
 
+def test_a_last_block_may_hold_only_the_bias(client):
+    data, n_features = draw_data(), model_file._NUMBERS_PER_BLOCK // 64
+    later = Dataset.from_ids([[n_features - 1] * 12], [1])
+    settings = {"device": "cpu", "batch_size": 64, "random_state": 0}
+    for size in (n_features, 120):  # It is drawn, or grown.
+        handle, alone = ShardedFFM(12, size, client=client, **settings), FFM(12, size, **settings)
+        for model in (handle, alone):
+            model.fit(data, n_epochs=1)
+            model.partial_fit(later)
+        assert_same_model(handle.gather(), alone)
+
+
 def test_a_model_on_the_client_grows_too(client):
     ids, labels = draw_ids()
     model, alone = (FFM.for_data(draw_data(n_rows=5), random_state=0) for _ in range(2))
@@ -160,6 +172,28 @@ def test_what_needs_the_weights_says_to_gather_them(client):
             use()
     with pytest.raises(SettingError, match="A callback cannot use"):
         handle.fit(data, n_epochs=1, callback=lambda epoch: handle.predict(data))
+
+
+def test_a_paused_worker_is_named_and_loses_nothing(client, workers, monkeypatch):
+    def set_limit(fraction, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = fraction
+
+    def is_paused():
+        return client.scheduler_info()["workers"][workers[1]]["status"] == "paused"
+
+    handle, data = make_model(ShardedFFM, client=client), draw_data()
+    handle.fit(data, n_epochs=1)
+    scores = handle.raw(data)
+    client.run(set_limit, 1e-9, workers=[workers[1]])
+    try:
+        wait_until(is_paused)
+        monkeypatch.setattr("ffm_gpu.dask.crew._SECONDS_TO_BEGIN", 0)
+        with pytest.raises(OutOfMemoryError, match=workers[1]):
+            handle.raw(data)
+    finally:
+        monkeypatch.undo()
+        client.run(set_limit, 0.8, workers=[workers[1]])
+    assert (handle.raw(data) == scores).all()
 
 
 def test_a_model_beyond_the_workers_memory_is_refused(client):
