@@ -22,8 +22,14 @@ _FIRST_PENALTY, _PENALTY_EXPONENT = 0.064, -0.25
 _PENALTY_KEPT = 0.5  # per epoch, so that early stopping also picks the strength of the penalty
 _PENALTY_LEFT = 0.05  # at the end of a fixed count
 # Data that still gains after many epochs has little noise, and bears more: each epoch adds this
-# share of the first one's rate.
+# share of the base rate.
 _RATE_GROWTH = 0.17
+
+# Few rows overfit within two or three epochs. A lower rate gives early stopping more to choose
+# from, and the floors then shift the learning from linear weights to vectors. Each of the three is
+# multiplied by a power of the rows' share of `_AMPLE_ROWS`.
+_AMPLE_ROWS, _LEAST_SHARE = 200_000, 0.05
+_RATE_POWER, _FACTOR_FLOOR_POWER, _LINEAR_FLOOR_POWER = 0.2, 0.7, -0.8
 
 _ONE_EPOCH_RATE = 0.26
 # A fixed count divides that rate by a power of the count. Rare features overfit first, so the
@@ -100,8 +106,16 @@ def plan_warm_up(base: Rule, is_automatic: bool) -> WarmUp:
 
 def plan_early_stop(base: Rule, layout: Layout, n_rows: int, is_fresh: bool) -> Course:
     """Go from a cautious fit to a close one, and leave it to validation to stop on the way."""
+    share = min(max(n_rows / _AMPLE_ROWS, _LEAST_SHARE), 1) if is_fresh else 1
+    base = replace(
+        base,
+        learning_rate=base.learning_rate * share**_RATE_POWER,
+        factor_floor=base.factor_floor * share**_FACTOR_FLOOR_POWER,
+        linear_floor=base.linear_floor * share**_LINEAR_FLOOR_POWER,
+    )
+    growth = _RATE_GROWTH / share**_RATE_POWER  # An epoch adds as much as it would with ample rows.
     penalty = _first_penalty(layout, n_rows) if is_fresh else 0.0
-    return Course(base, _RATE_GROWTH, penalty, _PENALTY_KEPT, _suits_averaging(layout))
+    return Course(base, growth, penalty, _PENALTY_KEPT, _suits_averaging(layout))
 
 
 def plan_count(

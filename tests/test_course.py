@@ -25,8 +25,18 @@ def new_model(device):
 def test_the_penalty_halves_and_the_rate_grows():
     plan = course.plan_early_stop(BASE, LAYOUT, 10_000, is_fresh=True)
     assert [plan.rule(n).l2 for n in (1, 2, 100)] == pytest.approx([8.2e-4, 4.2e-4, 2e-5])
-    assert [plan.rule(n).learning_rate for n in (1, 16)] == pytest.approx([0.2, 0.71])
+    assert [plan.rule(n).learning_rate for n in (1, 16)] == pytest.approx([0.11, 0.62], abs=1e-3)
     assert course.plan_early_stop(BASE, LAYOUT, 10_000, is_fresh=False).rule(1) == BASE
+
+
+def test_few_rows_get_a_gentler_start():
+    def first_step(n_rows):
+        rule = course.plan_early_stop(BASE, LAYOUT, n_rows, is_fresh=True).rule(1)
+        return rule.learning_rate, rule.factor_floor, rule.linear_floor
+
+    assert first_step(200_000) == first_step(10**8) == (0.2, 0.01, 0.3)
+    assert first_step(20_000) == pytest.approx((0.126, 0.002, 1.89), rel=0.01)
+    assert first_step(10_000) == first_step(100)
 
 
 def test_a_count_slows_down_most_where_features_are_rare():

@@ -29,7 +29,7 @@ _HELD_OUT = 0.2
 
 # Crosses cost time and blur explanations. They pay where the labels have little noise, and where
 # pairs leave something to find; so they must remove these shares of the held-out squared error.
-_LEAST_GAIN_ALONE, _LEAST_GAIN_AFTER_PAIRS = 0.3, 0.0015
+_LEAST_GAIN_ALONE, _LEAST_GAIN_AFTER_PAIRS = 0.3, 0.001
 _PROBE_EPOCHS = 8
 
 

@@ -179,7 +179,9 @@ class Learner:
         )
         if n_peaks < 2 or len(choice.numbers) <= _FEW_NUMBERS:
             return replace(field, size=round(trust, 2))
-        fine, coarse = _ID_SIZES if choice.smoothness.is_id else _MEASURE_SIZES
+        # Where most rows have no feature of their own, the bins are all that they can learn from.
+        is_id = choice.smoothness.is_id and choice.counts[choice.is_own].sum() > total / 2
+        fine, coarse = _ID_SIZES if is_id else _MEASURE_SIZES
         telling_share = choice.telling_rows / float(choice.counts.sum())
         return replace(
             field,
