@@ -63,7 +63,7 @@ class Encoder:
         A value is frequent if this many training rows hold it. Raise it to shrink the model.
         "auto" is 3, or 10 from 100,000 rows on.
     n_bins : int or "auto", default="auto"
-        The most quantile bins in a field. "auto" is 64, or 32 from 100,000 rows on.
+        The most quantile bins in a field. "auto" is 64 beside coarse bins, and else 32.
     n_coarse_bins : int or "auto", default="auto"
         Also blends each number between two of this many wide bins, so that neighbouring values
         learn from each other, and gives smaller entries to fields whose features have few rows.

@@ -17,7 +17,7 @@ from ffm_gpu.settings import MAX_FEATURES, check_integer
 
 _LARGE_TABLE = 100_000  # rows
 _AUTO_MIN_COUNTS = {"small": 3, "large": 10}
-_AUTO_BINS = {"small": 64, "large": 32}
+_AUTO_BINS, _AUTO_BINS_BESIDE_COARSE = 32, 64
 _AUTO_COARSE_BINS = {"small": 16, "large": 0}
 _FEWEST_ROWS_TO_CROSS = 5000
 _MOST_CROSSES = 1024
@@ -78,7 +78,8 @@ class Learner:
         min_count, n_coarse_bins = limits.min_count, limits.n_coarse_bins
         self.min_count = _AUTO_MIN_COUNTS[size] if min_count == "auto" else min_count
         self._n_coarse_bins = _AUTO_COARSE_BINS[size] if n_coarse_bins == "auto" else n_coarse_bins
-        self._n_bins = _AUTO_BINS[size] if limits.n_bins == "auto" else limits.n_bins
+        auto_bins = _AUTO_BINS_BESIDE_COARSE if self._n_coarse_bins else _AUTO_BINS
+        self._n_bins = auto_bins if limits.n_bins == "auto" else limits.n_bins
         self._hash_size, self._label_spread = limits.hash_size, label_spread
 
     def fit(self, method: Method, tally: Counts) -> Field:

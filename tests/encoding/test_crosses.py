@@ -12,6 +12,7 @@ from ffm_gpu import (
     Encoder,
     FFMClassifier,
     FFMRegressor,
+    Files,
     Scorer,
     SettingError,
     explain,
@@ -116,6 +117,20 @@ def test_blocks_give_the_crosses_of_the_whole_table(monkeypatch):
     streamed.fit_blocks([Block.of(Table.of(TABLE[s]), LABELS[s], None) for s in spans], Budget.of())
     whole = Encoder(n_crosses=4).fit(TABLE, LABELS)
     assert_array_equal(streamed.crosses.questions, whole.crosses.questions)
+
+
+def test_streamed_files_get_crosses_and_resume_with_them(tmp_path):
+    labelled = TABLE.assign(label=np.where(LABELS, "yes", "no")).sort_values("label")
+    for number, start in enumerate(range(0, N_ROWS, 2000)):  # The first file has one class.
+        labelled[start : start + 2000].to_csv(tmp_path / f"{number}.csv", index=False)
+    files = Files(tmp_path / "*.csv", max_data_memory="1M")
+    first, resumed = (
+        FFMClassifier(max_epochs=4, device="cpu").fit(files, "label", checkpoint=tmp_path / "run")
+        for _ in range(2)
+    )
+    assert first.encoder_.crosses is not None
+    assert first.score(FRESH, np.where(rule_of_three(FRESH), "yes", "no")) > 0.9
+    assert_array_equal(resumed.predict_proba(FRESH), first.predict_proba(FRESH))
 
 
 @pytest.mark.parametrize("count", [-1, 2.5, 2000, "many"])
