@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ffm_gpu.explaining import explain, find_vectors, measure_importance
     from ffm_gpu.serving.scorer import Scorer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FFM",

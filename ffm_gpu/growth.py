@@ -48,8 +48,9 @@ def admit(
 ) -> State:
     """A state that knows every id in `data`: this one if it does, and else a larger copy.
 
-    A new feature starts at random, as in a new model. `parents` pairs the ids of more new features
-    with those of old ones, whose weights they start with. Either way its optimiser state is new.
+    A new feature starts at random, as in a new model. Given `parents`, which pairs the ids of new
+    features with those of old ones, each starts as its parent, and any other at zero. Either way
+    its optimiser state is new.
     """
     growth = plan_growth(state, data, backend.n_threads, parents)
     if growth is None:
@@ -91,6 +92,9 @@ def plan_growth(
     children, sources = parents or (np.empty(0, dtype=np.int64),) * 2
     seen = Vocabulary.of_blocks(data.blocks(), n_threads)
     old_fields, old_features = state.list_ids()
+    if parents:  # An id that is no child stood for itself, and so far has added nothing.
+        unused = np.setdiff1d(seen.features.ids, np.concatenate([old_features, children]))
+        children, sources = (np.concatenate([ids, unused]) for ids in parents)
     fields = Numbering(old_fields) | seen.fields
     features = Numbering(old_features) | seen.features | Numbering(children)
     if (len(fields), len(features)) == (layout.n_fields, layout.n_features):

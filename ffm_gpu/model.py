@@ -39,6 +39,9 @@ class Options(NamedTuple):
     deterministic: bool
 
 
+_Options = Options  # Its name in pickled models.
+
+
 class FFM:
     """A Field-aware Factorization Machine.
 

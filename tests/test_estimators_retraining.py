@@ -183,15 +183,13 @@ def test_partial_fit_resumes_to_the_same_weights(is_restarted, tmp_path):
     assert_array_equal(model.predict_proba(NEW), whole.partial_fit(NEW, Y).predict_proba(NEW))
 
 
-@pytest.mark.parametrize(
-    ("first_prices", "n_crosses"), [(np.zeros(6000), 0), (np.linspace(0, 1, 6000), 8)]
-)
-def test_numbers_that_leave_their_bins_get_new_ones(first_prices, n_crosses):
+@pytest.mark.parametrize("first_prices", [np.zeros(6000), np.linspace(0, 1, 6000)])
+def test_numbers_that_leave_their_bins_get_new_ones(first_prices):
     rng = np.random.default_rng(0)
     shops, days = rng.integers(5, size=(2, 6000))
     first = {"price": first_prices, "shop": shops, "day": days}
     later = first | {"price": rng.uniform(10, 20, 6000)}
-    model = classifier(n_coarse_bins=0, n_crosses=n_crosses)
+    model = classifier(n_coarse_bins=0, n_crosses=8)
     model.fit(first, (first_prices > 0.5) ^ (shops > 1) ^ (days > 2))
     before, labels = [model.decision_function(rows) for rows in (first, later)], later["price"] > 15
     model.set_params(learning_rate=1e-30).partial_fit(later, labels)
