@@ -11,7 +11,7 @@ import numpy as np
 
 from ffm_gpu.backends.contract import LINE
 from ffm_gpu.backends.cpu.native import Ints, Longs, Records, allocate, compiled
-from ffm_gpu.backends.cpu.simd import prefetch
+from ffm_gpu.backends.cpu.simd import prefetch, prefetch_near
 from ffm_gpu.backends.cpu.views import Data, Model, get_record, get_row, get_span
 
 MAX_ENTRIES = 512
@@ -92,7 +92,7 @@ def fetch_records(wanted: Wanted, start: int, n_records: int, width: int) -> int
     stop = min(start + n_records, wanted.n_records)
     for index in range(start, stop):
         for column in range(0, width, LINE):
-            prefetch(wanted.records[index] + column)
+            prefetch_near(wanted.records[index] + column)
     return stop
 
 

@@ -233,14 +233,21 @@ def widen(typer: Any, vector: Any) -> Any:
     return VectorType(LINE)(vector), emit
 
 
-@intrinsic
-def prefetch(typer: Any, pointer: Any) -> Any:
-    """Start to fetch the cache line at `pointer`. Any address is safe."""
+def _define_prefetch(locality: int) -> Any:
+    def fetch(typer: Any, pointer: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            for_reading, as_data = _INT(0), _INT(1)
+            address = builder.bitcast(args[0], cgutils.voidptr_t)
+            hints = [address, for_reading, _INT(locality), as_data]
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), hints)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        for_reading, into_level_2, as_data = _INT(0), _INT(2), _INT(1)
-        address = builder.bitcast(args[0], cgutils.voidptr_t)
-        hints = [address, for_reading, into_level_2, as_data]
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), hints)
+        return types.void(pointer), emit
 
-    return types.void(pointer), emit
+    return intrinsic(fetch)
+
+
+prefetch = _define_prefetch(2)
+"""Start to fetch the line at a pointer into the second level of cache. Any address is safe."""
+
+prefetch_near = _define_prefetch(3)
+"""The same into the first level, which has room for two rows of a shard."""

@@ -14,7 +14,15 @@ from ffm_gpu.backends.cpu.lookahead import Wanted, fetch_records
 from ffm_gpu.backends.cpu.native import Records, Single, compiled
 from ffm_gpu.backends.cpu.pools import Extent, Pools
 from ffm_gpu.backends.cpu.shard.pools import Shard
-from ffm_gpu.backends.cpu.simd import load, load_transposed, prefetch, store, total, widen, zeros
+from ffm_gpu.backends.cpu.simd import (
+    load,
+    load_transposed,
+    prefetch_near,
+    store,
+    total,
+    widen,
+    zeros,
+)
 from ffm_gpu.backends.cpu.views import Model
 
 
@@ -51,7 +59,7 @@ def _score(job: Any, n: int) -> Single:
                 scales = widen(load(pools.scales + other, n))
                 if other == block:  # It holds each pair twice, and each field with itself.
                     for line in range(n):
-                        prefetch(own_wanted[line] + column)
+                        prefetch_near(own_wanted[line] + column)
                         own = load(pools.records[block + line] + column, LINE)
                         own = own * load(shard.gap + -line * model.stride, LINE)
                         sums += own * partners[line] * pools.scales[block + line]
@@ -59,8 +67,8 @@ def _score(job: Any, n: int) -> Single:
                 else:
                     other_wanted = wanted.records + min(other, wanted.n_records)
                     for line in range(n):
-                        prefetch(own_wanted[line] + column)
-                        prefetch(other_wanted[line] + own_column)
+                        prefetch_near(own_wanted[line] + column)
+                        prefetch_near(other_wanted[line] + own_column)
                         own = load(pools.records[block + line] + column, LINE)
                         sums += own * partners[line] * pools.scales[block + line]
                 score += sums * scales
@@ -95,16 +103,17 @@ def _scatter(job: Any, n: int) -> None:
     fetch_records(wanted, shard.n_places, wanted.n_records, model.width)
     for group in range(shard.n_groups):
         first, partner = group * shard.span, shard.partners[group]
-        for block in range(first, first + shard.span, n):
-            own_column = (block - first) * model.stride
-            own_wanted = wanted.records + min(block, wanted.n_records)
-            for other in range(partner, partner + shard.span, n):
+        # In this order, the wanted records of the first places are fetched all through the row.
+        for other in range(partner, partner + shard.span, n):
+            for block in range(first, first + shard.span, n):
+                own_column = (block - first) * model.stride
+                own_wanted = wanted.records + min(block, wanted.n_records)
                 column = (other - partner) * model.stride
                 partners = load_transposed(pools.records + other, own_column, n)
                 pulls = widen(load(pools.scales + other, n)) * slope
                 decays = widen(load(pools.counts + other, n)) * l2
                 for line in range(n):
-                    prefetch(own_wanted[line] + column)
+                    prefetch_near(own_wanted[line] + column)
                     pull, decay, target = partners[line] * pulls, decays, targets[block + line]
                     if other == block:
                         gap = load(shard.gap + -line * model.stride, LINE)
