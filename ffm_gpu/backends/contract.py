@@ -18,6 +18,9 @@ from ffm_gpu.rows import Rows
 Loss = Literal["logistic", "squared"]
 Optimizer = Literal["adagrad", "sgd"]
 
+AddUp = Callable[[Array], Callable[[], Array]]
+"""Starts to add up the shards' scores for a batch. What it gives waits for the sums."""
+
 QUAD = 4
 """Numbers in one 16-byte access. Each vector is padded with zeros to a multiple of it."""
 
@@ -169,9 +172,9 @@ class Backend(Protocol):
         targets: Targets,
         order: Array,
         rule: Rule,
-        add_up: Callable[[Array], Array],
+        add_up: AddUp,
     ) -> Array:
-        """Like `train`. `add_up` turns this shard's scores for each batch into the whole model's.
+        """Like `train`. Each batch's step takes its whole scores from `add_up`.
 
         `rule.linear` is false unless the shard holds the linear weights.
         """

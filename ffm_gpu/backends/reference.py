@@ -5,7 +5,6 @@
 for a row whose entry `a` has the field `f_a`, the feature `j_a` and the value `x_a`.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends import counter
-from ffm_gpu.backends.contract import HostBackend, Loss, Rule, Targets, Weights
+from ffm_gpu.backends.contract import AddUp, HostBackend, Loss, Rule, Targets, Weights
 from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.rows import HOLE, Rows
 
@@ -145,7 +144,7 @@ class ReferenceBackend(HostBackend):
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
     ) -> Array:
-        return self.train_shard(weights, rows, targets, order, rule, lambda scores: scores)
+        return self.train_shard(weights, rows, targets, order, rule, lambda scores: lambda: scores)
 
     @np.errstate(over="ignore", invalid="ignore")  # The epoch loop reports divergence.
     def train_shard(
@@ -155,12 +154,12 @@ class ReferenceBackend(HostBackend):
         targets: Targets,
         order: Array,
         rule: Rule,
-        add_up: Callable[[Array], Array],
+        add_up: AddUp,
     ) -> Array:
         total = np.float64(0)
         for indices in np.split(order, range(rule.batch_size, len(order), rule.batch_size)):
             batch = [get_row(rows, index) for index in indices]
-            scores = add_up(np.array([score_row(shard, row) for row in batch]))
+            scores = add_up(np.array([score_row(shard, row) for row in batch]))()
             gradient = np.zeros_like(shard.table)
             for index, row, score in zip(indices, batch, scores, strict=True):
                 loss, slope = loss_and_slope(rule.loss, score, targets.labels[index])

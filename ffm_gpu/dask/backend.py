@@ -1,5 +1,6 @@
 """A backend for the epoch loop whose scores and steps are those of all the shards together."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
@@ -42,7 +43,7 @@ class SharedBackend:
 
     def score(self, weights: Weights, rows: Rows, order: Array | None = None) -> Array:
         scores = self._own.score(weights, rows, order)
-        return self._add_up(scores) if isinstance(weights.layout, ShardLayout) else scores
+        return self._add_up(scores)() if isinstance(weights.layout, ShardLayout) else scores
 
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
@@ -52,14 +53,19 @@ class SharedBackend:
         rule = replace(rule, linear=rule.linear and weights.layout.holds_linear)
         return self._own.train_shard(weights, rows, targets, order, rule, self._add_up)
 
-    def _add_up(self, scores: Array) -> Array:
+    def _add_up(self, scores: Array) -> Callable[[], Array]:
         """On the host the sum goes by rank, so that every worker gets the same bits."""
         if self._communicator:
             self._links.check()
-            return self._communicator.add_up(scores)
-        parts = self._links.all_gather(move(scores, np).tobytes())
-        total = reduce(np.add, (np.frombuffer(part, scores.dtype) for part in parts))
-        return move(total, self._own.xp)
+            self._communicator.add_up(scores)
+            return lambda: scores
+        wait = self._links.start_all_gather(move(scores, np).tobytes())
+
+        def finish() -> Array:
+            parts = (np.frombuffer(part, scores.dtype) for part in wait())
+            return move(reduce(np.add, parts), self._own.xp)
+
+        return finish
 
     @cached_property
     def _communicator(self) -> Communicator | None:

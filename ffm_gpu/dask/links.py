@@ -61,8 +61,12 @@ class Links:
 
     def all_gather(self, item: T) -> list[T]:
         """Every worker's `item`, in the order of the ranks."""
+        return self.start_all_gather(item)()
+
+    def start_all_gather(self, item: T) -> Callable[[], list[T]]:
+        """Send now, and wait for the others when the result is called."""
         self._send(item, list(self._outboxes))
-        return [item if rank == self.rank else self._receive(rank) for rank in range(self.size)]
+        return lambda: [item if r == self.rank else self._receive(r) for r in range(self.size)]
 
     def gather(self, item: T) -> list[T]:
         """Like `all_gather` for the first worker. The others get nothing."""

@@ -68,7 +68,7 @@ def train_shards(backend, problem, layouts, homes, rule):
 
 def _swap_in(whole_scores, expected, partial_scores):
     assert_array_equal(move(partial_scores, np), move(expected, np))
-    return whole_scores
+    return lambda: whole_scores
 
 
 def assert_agrees(backend, problem, layouts, homes, rule):

@@ -19,7 +19,7 @@ def cluster():
         Weights(layout, backend.zeros(layout.shape)),
         Rule("squared", "sgd", 1, 1, 0, True),
     )
-    backend.train_shard(shard, rows, targets, backend.shuffle(1, 0), rule, lambda scores: scores)
+    backend.train_shard(shard, rows, targets, backend.shuffle(1, 0), rule, lambda own: lambda: own)
     FFM(1, 1, device="cpu")
     with start_cluster(3) as cluster:
         yield cluster

@@ -1,13 +1,13 @@
 """The contract on the CPU: decide how many threads a call is worth, and run its kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ffm_gpu.arrays import Array
-from ffm_gpu.backends.contract import HostBackend, Layout, Rule, Targets, Weights
+from ffm_gpu.backends.contract import AddUp, HostBackend, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cpu.learning import Lesson
 from ffm_gpu.backends.cpu.lookahead import Lookahead, allocate_lookahead
@@ -106,7 +106,7 @@ class CpuBackend(HostBackend):
     def train(
         self, weights: Weights, rows: Rows, targets: Targets, order: Array, rule: Rule
     ) -> Array:
-        return self._train(train_batches, weights, rows, targets, order, rule)
+        return self._train([train_batches], weights, rows, targets, order, rule)
 
     def train_shard(
         self,
@@ -115,18 +115,19 @@ class CpuBackend(HostBackend):
         targets: Targets,
         order: Array,
         rule: Rule,
-        add_up: Callable[[Array], Array],
+        add_up: AddUp,
     ) -> Array:
         assert isinstance(shard.layout, ShardLayout)
         total, geometry = np.float64(0), view_shard(shard.layout)
         for batch in _cut_batches(rows, targets, order, rule.batch_size):
-            scores = add_up(self.score(shard, batch[0], batch[2]))
-            total += self._train(partial(train_scored_batch, geometry, scores), shard, *batch, rule)
+            wait = add_up(self.score(shard, batch[0], batch[2]))
+            halves = (partial(train_scored_batch, geometry, get()) for get in (lambda: None, wait))
+            total += self._train(halves, shard, *batch, rule)
         return total
 
     def _train(
         self,
-        run: Callable[..., None],
+        kernels: Iterable[Callable[..., None]],
         weights: Weights,
         rows: Rows,
         targets: Targets,
@@ -146,7 +147,8 @@ class CpuBackend(HostBackend):
         scratch = workspace.shares, workspace.exchange._replace(n_shares=n_shares)
         job = view_model(weights), data, lesson, step
         losses = np.zeros(n_shares)
-        run_threads(partial(run, *job, *scratch, start_team(n_shares), losses), n_shares)
+        for run in kernels:
+            run_threads(partial(run, *job, *scratch, start_team(n_shares), losses), n_shares)
         self._idle_workspaces.append(workspace)
         return losses.sum()
 

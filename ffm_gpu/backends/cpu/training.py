@@ -26,6 +26,7 @@ from ffm_gpu.backends.cpu.exchange import (
 from ffm_gpu.backends.cpu.learning import Lesson, Share, allocate_share, learn_rows
 from ffm_gpu.backends.cpu.ledger import count_accounts, open_accounts
 from ffm_gpu.backends.cpu.native import Doubles, Floats, Pointer, compiled, kernel, numba_type, pack
+from ffm_gpu.backends.cpu.shard.bookings import book_share
 from ffm_gpu.backends.cpu.shard.learning import learn_scored_rows
 from ffm_gpu.backends.cpu.shard.pools import Shard
 from ffm_gpu.backends.cpu.team import NO_TASK, Team, claim_task, next_task
@@ -95,18 +96,25 @@ def train_scored_batch(
     losses: Doubles,
     thread: int,
 ) -> None:
-    """Like `train_batches`, for a shard's one step. Only a program that uses it compiles it."""
-    for stage in range(_COUNT, _MERGE + 1):
-        share = claim_task(team, stage, thread)
+    """Like `train_batches`, for a shard's one step, in two calls.
+
+    The first has no `scores` and does all that needs none, while other workers send theirs.
+    """
+    stages = range(_LEARN, _MERGE + 1) if scores else range(_COUNT, _LEARN + 1)
+    for phase, stage in enumerate(stages):
+        share = claim_task(team, phase, thread)
         while share != NO_TASK:
             start, stop = _cut_share(lesson, 0, lesson.n_rows, share, team.n_shares)
-            if stage == _LEARN:
+            if stage == _LEARN and not scores:
                 hold_shared(exchange, share, shares[share].ledger)
-                losses[share] += learn_scored_rows(
-                    shard, scores, model, data, lesson, step, shares[share], start, stop
-                )
-            _keep_books(model, data, lesson, step, shares, exchange, stage, share, start, stop)
-            share = next_task(team, stage, thread)
+                book_share(model, data, shares[share].ledger, lesson.order, start, stop)
+            else:
+                if stage == _LEARN:
+                    losses[share] += learn_scored_rows(
+                        shard, scores, model, data, lesson, step, shares[share], start, stop
+                    )
+                _keep_books(model, data, lesson, step, shares, exchange, stage, share, start, stop)
+            share = next_task(team, phase, thread)
 
 
 @compiled

@@ -1,6 +1,6 @@
 """Launch the kernels, on the stream that is current."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.arrays import Array, import_cupy
-from ffm_gpu.backends.contract import Layout, Rule, Targets, Weights
+from ffm_gpu.backends.contract import AddUp, Layout, Rule, Targets, Weights
 from ffm_gpu.backends.counter import count_half_bits
 from ffm_gpu.backends.cuda.kernels import load_kernel, pack_rows
 from ffm_gpu.backends.cuda.variants import (
@@ -132,7 +132,7 @@ class CudaBackend:
         targets: Targets,
         order: Array,
         rule: Rule,
-        add_up: Callable[[Array], Array],
+        add_up: AddUp,
     ) -> Array:
         return self._train(shard, rows, targets, order, rule, add_up)
 
@@ -143,7 +143,7 @@ class CudaBackend:
         targets: Targets,
         order: Array,
         rule: Rule,
-        add_up: Callable[[Array], Array] | None,
+        add_up: AddUp | None,
     ) -> Array:
         layout, n_rows = weights.layout, len(order)
         batch_size = min(rule.batch_size, n_rows)
@@ -166,7 +166,7 @@ class CudaBackend:
             n_batch_rows = min(batch_size, n_rows - first)
             batch, scores = (packed_rows, step, first, n_batch_rows), None
             if add_up:
-                scores = add_up(self.score(weights, rows, order[first : first + n_batch_rows]))
+                scores = add_up(self.score(weights, rows, order[first : first + n_batch_rows]))()
             claim(*claiming, batch)
             gradient((n_blocks,), row_threads, batch if scores is None else (*batch, scores))
             update(*updating, (step, n_partials, n_batch_rows))

@@ -30,14 +30,13 @@ class Communicator:
         ids = all_gather(self._nccl.get_unique_id() if rank == 0 else None)
         self._communicator = self._nccl.NcclCommunicator(len(ids), ids[0], rank)
 
-    def add_up(self, numbers: Array) -> Array:
+    def add_up(self, numbers: Array) -> None:
         """Replace float32 `numbers` by their sums over the ranks. The host does not wait."""
         nccl, address = self._nccl, numbers.data.ptr
         stream = self._cupy.cuda.get_current_stream().ptr
         self._communicator.allReduce(
             address, address, numbers.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream
         )
-        return numbers
 
     def abort(self) -> None:
         """End any sum that waits for a rank that will not come. Any thread may call it."""

@@ -8,7 +8,7 @@ from ffm_gpu.backends.cpu.learning import Lesson, Share, fetch_lesson, learn_bia
 from ffm_gpu.backends.cpu.lookahead import Wanted
 from ffm_gpu.backends.cpu.native import Floats, Single, compiled
 from ffm_gpu.backends.cpu.pools import Extent, Pools
-from ffm_gpu.backends.cpu.shard.bookings import book_share, get_slot, settle_row, want_row
+from ffm_gpu.backends.cpu.shard.bookings import get_slot, settle_row, want_row
 from ffm_gpu.backends.cpu.shard.pairs import scatter_pairs
 from ffm_gpu.backends.cpu.shard.pools import (
     Shard,
@@ -36,9 +36,8 @@ def learn_scored_rows(
     start: int,
     stop: int,
 ) -> float:
-    """Like `learning.learn_rows`, with a score for each place of the order."""
+    """Like `learning.learn_rows` for booked rows, with a score for each place of the order."""
     pools, routes, ledger, ahead = share
-    book_share(model, data, ledger, lesson.order, start, stop)
     bookings = ledger.accounts
     total_loss = total_slope = 0.0
     blank_pools(shard, pools)
