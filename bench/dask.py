@@ -23,7 +23,8 @@ RESULTS = Path(__file__).parent / "results" / "dask.json"
 
 _SIZES = len(CTR_39), sum(CTR_39)
 _SETTINGS = {"device": "cpu", "n_jobs": 1, "random_state": 0}
-_N_EPOCHS, _N_ROUNDS = 4, 5
+_N_EPOCHS, _N_ROUNDS = 5, 5
+_BATCH_SIZES = "auto", 65_536  # The first is 8,192 here, and the second from 4.2M rows on.
 
 
 def start_cluster(n_workers: int) -> LocalCluster:
@@ -46,34 +47,43 @@ def time_fit(model: FFM, train: Dataset, valid: Dataset, client: Client | None) 
     return {"rows_per_s": len(train) / epoch_seconds, "seconds": seconds, "valid_loss": loss}
 
 
-def measure_speed(train: Dataset, valid: Dataset) -> dict[str, Any]:
-    """The contenders take turns, so that a change in the machine's speed meets them all."""
-    rounds: dict[str, list[dict[str, float]]] = {}
-    for _ in range(_N_ROUNDS):
-        alone = time_fit(FFM(*_SIZES, **_SETTINGS), train, valid, None)
-        rounds.setdefault("no Dask", []).append(alone)
-        for n_workers in (1, 2):
-            with start_cluster(n_workers) as cluster, Client(cluster) as client:
-                idle = _measure_memory(client, train)
-                with ShardedFFM(*_SIZES, client=client, **_SETTINGS) as model:
+def measure_round(train: Dataset, valid: Dataset) -> dict[str, dict[str, float]]:
+    """Each contender once, so that a change in the machine's speed meets them all."""
+    results = {"no Dask": time_fit(FFM(*_SIZES, **_SETTINGS), train, valid, None)}
+    for n_workers in (1, 2):
+        with start_cluster(n_workers) as cluster, Client(cluster) as client:
+            ShardedFFM(1, 1, client=client, **_SETTINGS).fit(Dataset.from_ids([[0]], [1]), 1)
+            idle_bytes = _measure_memory(client)
+            for batch_size in _BATCH_SIZES:
+                with ShardedFFM(
+                    *_SIZES, client=client, batch_size=batch_size, **_SETTINGS
+                ) as model:
                     figures = time_fit(model, train, valid, client)
-                    figures["worker_bytes"] = _measure_memory(client, train) - idle
-                gathered = time_fit(FFM(*_SIZES, **_SETTINGS), train, valid, client)
-            figures["seconds_with_gathering"] = gathered["seconds"]
-            rounds.setdefault(f"{n_workers} of Dask's workers", []).append(figures)
-    one, two = (rounds[f"{n} of Dask's workers"] for n in (1, 2))
-    speedups = [b["rows_per_s"] / a["rows_per_s"] for a, b in zip(one, two, strict=True)]
+                    figures["worker_bytes"] = _measure_memory(client) - idle_bytes
+                    start = time.perf_counter()
+                    model.gather("cpu")
+                    figures["gather_seconds"] = time.perf_counter() - start
+                results[f"{n_workers} workers, batch {batch_size}"] = figures
+    return results
+
+
+def measure_speed(train: Dataset, valid: Dataset) -> dict[str, Any]:
+    rounds = [measure_round(train, valid) for _ in range(_N_ROUNDS)]
     medians = {
-        name: {key: statistics.median(each[key] for each in figures) for key in figures[0]}
-        for name, figures in rounds.items()
+        name: {key: statistics.median(each[name][key] for each in rounds) for key in figures}
+        for name, figures in rounds[0].items()
     }
-    return {"medians": medians, "speedup": statistics.median(speedups), "speedups": speedups}
+
+    def compare(results: dict[str, dict[str, float]], batch_size: object) -> float:
+        one, two = (results[f"{n} workers, batch {batch_size}"]["rows_per_s"] for n in (1, 2))
+        return round(two / one, 3)
+
+    speedups = {size: sorted(compare(each, size) for each in rounds) for size in _BATCH_SIZES}
+    return {"medians": medians, "speedups_by_batch": speedups}
 
 
-def _measure_memory(client: Client, rows: Dataset) -> int:
-    """The largest worker's resident bytes, once it has loaded its kernels."""
-    small = Dataset.from_ids(rows.rows.features[:100] % 10, rows.labels[:100])
-    ffm_gpu.dask.fit(client, FFM(_SIZES[0], 10, **_SETTINGS), small, 1)
+def _measure_memory(client: Client) -> int:
+    """The largest worker's resident bytes."""
     return max(client.run(lambda: psutil.Process().memory_info().rss).values())
 
 

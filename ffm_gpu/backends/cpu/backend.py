@@ -1,6 +1,6 @@
 """The contract on the CPU: decide how many threads a call is worth, and run its kernel."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from ffm_gpu.backends.cpu.preparing import (
     scale_rows,
 )
 from ffm_gpu.backends.cpu.scoring import score_rows
+from ffm_gpu.backends.cpu.shard.batches import cut_batches
 from ffm_gpu.backends.cpu.shard.pools import view_shard
 from ffm_gpu.backends.cpu.shard.scoring import score_shard
 from ffm_gpu.backends.cpu.team import start_team
@@ -119,7 +120,7 @@ class CpuBackend(HostBackend):
     ) -> Array:
         assert isinstance(shard.layout, ShardLayout)
         total, geometry = np.float64(0), view_shard(shard.layout)
-        for batch in _cut_batches(rows, targets, order, rule.batch_size):
+        for batch in cut_batches(rows, targets, order, rule.batch_size):
             wait = add_up(self.score(shard, batch[0], batch[2]))
             halves = (partial(train_scored_batch, geometry, get()) for get in (lambda: None, wait))
             total += self._train(halves, shard, *batch, rule)
@@ -164,25 +165,6 @@ def _take(idle: list[T]) -> T | None:
         return idle.pop()
     except IndexError:  # To look first would race with other threads.
         return None
-
-
-def _cut_batches(
-    rows: Rows, targets: Targets, order: Array, batch_size: int
-) -> Iterator[tuple[Rows, Targets, Array]]:
-    """A shard reads each batch three times. A grid's is copied, so that only the copy waits for
-    scattered rows; each over the last, because fresh pages would cost as much as that saves.
-    """
-    batches = (order[start : start + batch_size] for start in range(0, len(order), batch_size))
-    if not rows.is_grid:
-        yield from ((rows, targets, members) for members in batches)
-        return
-    places = np.arange(min(batch_size, len(order)))
-    room = rows.take(order[: len(places)])
-    for members in batches:
-        for name, copy in room.arrays.items():
-            rows.arrays[name].take(members, axis=0, out=copy[: len(members)], mode="clip")
-        weights = None if targets.weights is None else targets.weights[members]
-        yield room, Targets(targets.labels[members], weights), places[: len(members)]
 
 
 def _estimate_row(rows: Rows, entry_work: int) -> int:
