@@ -8,7 +8,7 @@ from sklearn.utils.validation import column_or_1d
 
 from ffm_gpu.arrays import as_array, move
 from ffm_gpu.encoding import arrow
-from ffm_gpu.encoding.table import Table
+from ffm_gpu.encoding.table import Table, refuse_dask
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.files import as_files
 from ffm_gpu.labels import Classes, Labels
@@ -29,6 +29,8 @@ def read_rows(
         return LabelledTables.of(files, y, weights, once=once)
     if isinstance(y, str):
         raise DataError(f"y is {y!r}; pass the labels themselves, and leave them out of X.")
+    for part, place in ((X, source), (y, "y"), (weights, "sample_weight")):
+        refuse_dask(part, place)
     name = getattr(y, "name", None)
     name = name if name and isinstance(name, str) else "y"
     labels = column_or_1d(move(as_array(y), np), warn=True)

@@ -1,7 +1,7 @@
 """The model class, whose weights stay on their device."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -86,6 +86,8 @@ class FFM:
     best_epoch : int or None
         The epoch of the last `fit` whose weights the model holds.
     """
+
+    _field_names: Sequence[Hashable] = ()  # the columns of a Dask DataFrame that it has learnt from
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ On the client:
     growing     the weights of a larger model, made from those
     crew        the workers: one task on each for a job, and what the client does meanwhile
     deliveries  rows on their way to the workers
+    frames      those of a Dask DataFrame
 
 On each worker:
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from distributed import Client
 
 from ffm_gpu.arrays import Array
 from ffm_gpu.backends.contract import Weights
-from ffm_gpu.dask.deliveries import Columns, is_frame
+from ffm_gpu.dask.frames import Columns, is_frame
 from ffm_gpu.dask.model import ShardedFFM, lending
 from ffm_gpu.dask.shards import Cluster
 from ffm_gpu.dask.tables import read_rows
@@ -46,8 +46,8 @@ def fit(
         An FFM trains on from its weights, and an estimator starts afresh. Its `device` and
         `n_jobs` are those of each worker, where the latter is the worker's threads by default.
     data, eval_set : Dask DataFrame, or whatever the model's `fit` takes
-        An FFM reads each column of a DataFrame as a field of feature ids. Every worker must see
-        the files of an FFM under the same paths.
+        An FFM reads the columns of a DataFrame, in their order, as fields of feature ids. Every
+        worker must see the files of an FFM under the same paths.
     n_epochs : int, optional
         By default, training stops early.
     label, weight : str, optional
@@ -75,14 +75,22 @@ def fit(
         return estimators.fit(client, workers, model, data, eval_set, columns, gather, options)
     if label is None and is_frame(data):
         raise DataError("data is a DataFrame; name the column of its labels, as in label='click'.")
-    data = columns.read_ids(client, data, "data")
-    eval_set = None if eval_set is None else columns.read_ids(client, eval_set, "eval_set")
+    if is_frame(eval_set) and not is_frame(data):
+        raise DataError("eval_set is a Dask DataFrame, but data is not; give both one form.")
+    fields = columns.list_fields(data, model, options.get("grow", False))
+    data = columns.read_ids(client, data, "data", fields)
+    eval_set = columns.read_ids(client, eval_set, "eval_set", fields)
     if gather and not isinstance(model, ShardedFFM):  # It would be too late to learn afterwards.
         n_tables, layout = 1 + (model.settings.optimizer == "adagrad"), model._state.weights.layout
         with model._backend.activate():
             check_memory(model._backend, layout, n_tables, "Gathering the trained model")
     with lending(client, workers, model, takes_back=gather) as sharded:
-        sharded.fit(data, eval_set=eval_set, **options)
+        history = sharded.history
+        try:
+            sharded.fit(data, eval_set=eval_set, **options)
+        finally:
+            if fields and sharded.history is not history:
+                sharded._field_names = fields
     return model if gather else sharded
 
 
@@ -90,11 +98,16 @@ def partial_fit(
     client: Client,
     model: Any,
     data: Any,
-    n_epochs: int | None = 1,
+    n_epochs: int | Literal["own"] | None = "own",
     eval_set: Any = None,
     **options: Any,
 ) -> Any:
-    """Like `fit`, but as the model's `partial_fit`: it grows by what is new in `data`."""
+    """Like `fit`, but as the model's `partial_fit`: it grows by what is new in `data`.
+
+    It runs one epoch, or an estimator's own `n_epochs`. A classifier also takes `classes`.
+    """
+    if n_epochs == "own":
+        n_epochs = getattr(model, "n_epochs", None) or 1
     return fit(client, model, data, n_epochs, eval_set, grow=True, **options)
 
 
@@ -117,7 +130,8 @@ def predict(
         from ffm_gpu.dask import estimators
 
         return estimators.predict(client, workers, model, data, raw)
-    data = Columns(label, weight, Budget.of()).read_ids(client, data, "data")
+    fields = Columns(label, weight, Budget.of()).list_fields(data, model)
+    data = Columns(None, None, Budget.of()).read_ids(client, data, "data", fields)
     with lending(client, workers, model) as sharded:
         return sharded.raw(data) if raw else sharded.predict(data)
 

@@ -63,6 +63,7 @@ class Crew:
 
     def read(self, name: str, rows: Any) -> list[Piece]:
         """These rows of each shard's "table" or "squares"."""
+        self._check_members()
         calls = [self._call(rank, "read", name, rows) for rank in range(len(self.addresses))]
         return [self._fetch(call) for call in calls]
 
@@ -180,6 +181,8 @@ class Crew:
                 raise self._lose("A worker cannot be reached") from None
 
     def _check_members(self) -> None:
+        if self._client.status != "running":
+            raise self._lose("The client was closed")
         if self._members:
             alive = [future.status == "finished" for future in self._hired]
         else:
@@ -221,6 +224,8 @@ def _ignoring_timeouts() -> Iterator[None]:
 
 
 def _list_workers(client: Client, status: str) -> set[str]:
+    if client.status != "running":
+        raise WorkerError("The client is closed; connect a new one, and load the model with it.")
     workers = client.scheduler_info(n_workers=-1)["workers"]
     return {address for address, info in workers.items() if info["status"] == status}
 
@@ -229,7 +234,8 @@ def _choose_workers(client: Client, wanted: Sequence[str] | None) -> list[str]:
     if not isinstance(client, Client) or client.asynchronous:
         raise TypeError(f"client is {client!r:.60}; pass a synchronous distributed.Client.")
     running = sorted(_list_workers(client, "running"))
-    if wanted is not None and (not wanted or not set(wanted) <= set(running)):
+    is_sound = isinstance(wanted, list | tuple) and wanted and all(w in running for w in wanted)
+    if wanted is not None and not is_sound:
         raise SettingError(f"workers is {wanted!r}; list some of the addresses {running}.")
     if not running:
         raise WorkerError("The cluster has no running workers; call client.wait_for_workers first.")

@@ -5,22 +5,18 @@ them, and go on from there to the rest. A Dask DataFrame's blocks do not pass th
 """
 
 import copy
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.base import is_dask_collection
-from dask.delayed import delayed
-from distributed import Client, Future
+from distributed import Future
 
+from ffm_gpu.dask.frames import Partitions
 from ffm_gpu.dask.member import Session
 from ffm_gpu.dataset import Dataset
-from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.errors import DataError
 from ffm_gpu.files import Files, as_files, open_source
 from ffm_gpu.streaming import Budget, Source, Spool, collect
 from ffm_gpu.streaming.joining import join
@@ -28,72 +24,10 @@ from ffm_gpu.streaming.joining import join
 _BLOCK_BYTES = 2**24
 
 
-@dataclass(frozen=True)
-class Partitions:
-    """A Dask DataFrame, and any function that takes each partition with its name, on a worker."""
-
-    client: Client
-    frame: Any
-    convert: Callable[[Any, str], Dataset] | None
-    source: str
-    budget: Budget
-
-    def compute(self) -> Iterator[Future[Any]]:
-        """Each is freed once it has been used. Dask spills those that wait, if it must."""
-        parts = self.frame.to_delayed()
-        if self.convert:  # It may hold a large encoder, which is sent only once.
-            convert = self.client.scatter([self.convert], hash=False)[0]
-            names = (f"{self.source} partition {number}" for number in range(len(parts)))
-            parts = list(map(partial(delayed(call), convert), parts, names))
-        futures = deque(self.client.compute(parts))
-        while futures:
-            yield futures.popleft()
-
-    def __iter__(self) -> Iterator[Any]:
-        return (future.result() for future in self.compute())
-
-
 class Encoded(NamedTuple):
     """Rows that an encoder makes on the client, to be gone through once."""
 
     blocks: Iterator[Dataset]
-
-
-class Columns(NamedTuple):
-    """How to read a Dask DataFrame."""
-
-    label: Any
-    weight: Any
-    budget: Budget
-
-    def read_ids(self, client: Client, data: Any, source: str) -> Any:
-        """A DataFrame as an FFM takes it, and any other `data` as it is."""
-        label, weight, budget = self
-        if not is_frame(data):
-            if source == "data" and not (label is None and weight is None):
-                raise SettingError("An FFM takes label and weight only for a DataFrame; omit them.")
-            return data
-        for name in (label, weight):
-            if name is not None and name not in list(data.columns):
-                raise DataError(f"{source} has no column {name!r}; name one of {[*data.columns]}.")
-        return Partitions(client, data, partial(_read_ids, label, weight), source, budget)
-
-
-def is_frame(data: object) -> bool:
-    return is_dask_collection(data) and hasattr(data, "columns")
-
-
-def _read_ids(label: Any, weight: Any, partition: Any, source: str) -> Dataset:
-    """Each other column is a field, and holds feature ids."""
-    named = [name for name in (label, weight) if name is not None]
-    labels, weights = (None if n is None else partition[n].to_numpy() for n in (label, weight))
-    try:
-        data = Dataset.from_ids(partition.drop(columns=named).to_numpy(), labels, weights)
-    except DataError as error:
-        raise DataError(
-            f"{source}, {error} An FFM takes columns of feature ids; an estimator takes any."
-        ) from None
-    return replace(data, source=source)
 
 
 class Delivery:

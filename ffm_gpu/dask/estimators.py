@@ -14,10 +14,12 @@ import numpy as np
 from dask.dataframe.dispatch import concat
 from dask.sizeof import sizeof
 from distributed import Client
+from sklearn.base import is_classifier
 
-from ffm_gpu.arguments import read_eval_set, read_training_rows
+from ffm_gpu.arguments import read_classes, read_eval_set, read_training_rows
 from ffm_gpu.arrays import Array
-from ffm_gpu.dask.deliveries import Columns, Encoded, Partitions, is_frame
+from ffm_gpu.dask.deliveries import Encoded
+from ffm_gpu.dask.frames import Columns, Partitions, is_frame
 from ffm_gpu.dask.model import ShardedFFM, lending
 from ffm_gpu.dataset import Dataset
 from ffm_gpu.encoding import Encoder
@@ -52,6 +54,9 @@ def fit(
     options: dict[str, Any],
 ) -> Any:
     estimator, grows = _check_estimator(estimator), options.pop("grow", False)
+    earlier = getattr(estimator, "_predictor", None)
+    given = options.pop("classes", None) if grows else None
+    classes = read_classes(given, is_classifier(estimator), earlier and earlier.classes)
     if unknown := set(options) - {*_OPTIONS, *_OPTIONS_OF_ONE_RUN}:
         raise SettingError(f"{min(unknown)} is no option of a fit; set it on the estimator.")
     if columns.label is None:
@@ -61,7 +66,7 @@ def fit(
     )
     valid = None if eval_set is None else _read_eval_set(client, eval_set, columns, train)
     options = {name: value for name, value in options.items() if value is not None}
-    if grows and hasattr(estimator, "_predictor"):
+    if grows and earlier:
         predictor, params = estimator._predictor, estimator._list_params() | options
         try:
             with _lending(client, workers, predictor, gather):
@@ -70,10 +75,9 @@ def fit(
             estimator._adopt(predictor)
         return estimator
 
-    earlier = getattr(estimator, "_predictor", None)
     build = partial(ShardedFFM.for_data, client=client, workers=workers)
     try:
-        estimator._learn(train, valid, options, build=build)
+        estimator._learn(train, valid, options, classes=classes, build=build)
     finally:  # Ctrl-C leaves it fitted too.
         if gather and getattr(estimator, "_predictor", None) is not earlier:
             predictor = estimator._predictor
@@ -134,12 +138,17 @@ def _encode(encoder: Encoder | FieldMap, partition: Any, source: str) -> Dataset
 def _read_tables(client: Client, data: Any, source: str, columns: Columns) -> Samples | None:
     """None unless `data` is a table, on the cluster or in memory, that holds its labels."""
     label, weight, budget = columns
+    if is_frame(data):
+        columns.check(data, source, needs_weights=source == "data")
+        columns = columns._replace(
+            label=str(label), weight=weight if weight is None else str(weight)
+        )
+        tables = _FrameTables(Partitions(client, data, None, source, budget))
+        return LabelledTables(tables, *columns)
     if not isinstance(label, str) or as_files(data) or isinstance(data, tuple | list):
         return None
-    if is_frame(data):
-        return LabelledTables(
-            _FrameTables(Partitions(client, data, None, source, budget)), *columns
-        )
+    if not isinstance(weight, str | None):
+        raise DataError("label names a column, but weight does not; put the weights in one too.")
     return LabelledTables([Table.of(data, source)], label, weight, budget)
 
 

@@ -19,9 +19,11 @@ from ffm_gpu.backends.contract import Backend, Weights
 from ffm_gpu.checkpoints import Checkpoint
 from ffm_gpu.dask import jobs
 from ffm_gpu.dask.crew import Handlers
-from ffm_gpu.dask.deliveries import Columns, Delivery
+from ffm_gpu.dask.deliveries import Delivery
+from ffm_gpu.dask.frames import Columns, is_frame
 from ffm_gpu.dask.growing import view_grown
 from ffm_gpu.dask.shards import Cluster, Shards
+from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.formats.model_file import Attachment, place_table
 from ffm_gpu.model import FFM, Options, read_model
 from ffm_gpu.state import State, check_memory
@@ -67,13 +69,23 @@ class ShardedFFM(FFM):
         return model
 
     @classmethod
-    def for_data(
-        cls, data: Any, *, label: str | None = None, weight: str | None = None, **settings: Any
+    def for_data(  # type: ignore[override]
+        cls,
+        data: Any,
+        *,
+        client: Client,
+        label: str | None = None,
+        weight: str | None = None,
+        **settings: Any,
     ) -> Self:
         """As `FFM.for_data`. Of a Dask DataFrame, name any columns that are not fields."""
-        data = Columns(label, weight, Budget.of()).read_ids(settings["client"], data, "data")
+        columns = Columns(label, weight, Budget.of())
+        fields = columns.list_fields(data, None)
+        data = columns.read_ids(client, data, "data", fields)
         rows = Delivery("data", data, settings.get("n_jobs"))
-        return cls._for_source(cast(Source, rows), settings)
+        model = cls._for_source(cast(Source, rows), settings | {"client": client})
+        model._field_names = fields
+        return model
 
     def __repr__(self) -> str:
         return f"Sharded{super().__repr__()}"
@@ -96,7 +108,7 @@ class ShardedFFM(FFM):
     def gather(self, device: str = "auto") -> FFM:
         """A copy of the whole model on the client's `device`."""
         model, _ = read_model(self._copy_state, device, *self._options[1:])
-        model.history, model.best_epoch = self.history, self.best_epoch
+        _copy_notes(self, model)
         return model
 
     def _copy_state(self, backend: Backend) -> tuple[State, Attachment | None]:
@@ -120,8 +132,10 @@ class ShardedFFM(FFM):
         verbose: bool,
         grow: bool | growth.Renumbering,
     ) -> None:
-        train = self._deliver("data", data)
-        valid = None if eval_set is None else self._deliver("eval_set", eval_set)
+        if is_frame(data) or is_frame(eval_set):
+            raise DataError("A Dask DataFrame needs its label named; pass it to ffm_gpu.dask.fit.")
+        train = Delivery("data", data, self._options.n_jobs)
+        valid = None if eval_set is None else Delivery("eval_set", eval_set, self._options.n_jobs)
         state, shards = self._grow(train, grow) if grow else (self._state, self._shards)
         saving = (Path(checkpoint.path).absolute(), checkpoint.every) if checkpoint else None
         orders = train.order, valid.order if valid else None
@@ -167,16 +181,14 @@ class ShardedFFM(FFM):
         return grown, Shards(self._shards.cluster, stock)
 
     def _score(self, data: Any, gives_probabilities: bool) -> Array:
-        rows = self._deliver("data", data)
+        columns, client = Columns(None, None, Budget.of()), self._shards.cluster.client
+        data = columns.read_ids(client, data, "data", columns.list_fields(data, self))
+        rows = Delivery("data", data, self._options.n_jobs)
         parts: list[Array] = []
         job = partial(jobs.score, rows=rows.order, gives_probabilities=gives_probabilities)
         with closing(rows):
             self._shards.run(job, self._state, {"data": rows.next_block, "scores": parts.append})
         return np.concatenate(parts)
-
-    def _deliver(self, name: str, data: Any) -> Delivery:
-        rows = Columns(None, None, Budget.of()).read_ids(self._shards.cluster.client, data, name)
-        return Delivery(name, rows, self._options.n_jobs)
 
 
 class _Follower:
@@ -212,10 +224,14 @@ def lending(
 ) -> Iterator[ShardedFFM]:
     """`model` on the workers. If it `takes_back` what is trained there, it does so in one step."""
     if isinstance(model, ShardedFFM):
+        if workers is not None or client is not model._shards.cluster.client:
+            raise SettingError(
+                "This model has its workers already; pass the client that made it, and no workers."
+            )
         yield model
         return
     sharded = ShardedFFM.of(model._state, Cluster(client, workers, model._options))
-    sharded.history, sharded.best_epoch = model.history, model.best_epoch
+    _copy_notes(model, sharded)
     try:
         yield sharded
     finally:  # As on one device, Ctrl-C and divergence leave the last good weights.
@@ -223,5 +239,11 @@ def lending(
             with sharded, deferring_interrupts(threading.Event()), model._backend.activate():
                 if sharded.history is not model.history:
                     model._state, _ = sharded._copy_state(model._backend)
-                    model.history, model.best_epoch = sharded.history, sharded.best_epoch
+                    _copy_notes(sharded, model)
                     model._backend.synchronize()
+
+
+def _copy_notes(source: FFM, target: FFM) -> None:
+    """What a model knows of its training, beside its state."""
+    target.history, target.best_epoch = source.history, source.best_epoch
+    target._field_names = source._field_names

@@ -51,6 +51,7 @@ class Table:
         """Take a data frame, an Arrow table, a dict of columns, a list of dicts or a 2-D array."""
         if isinstance(data, Table):
             return data
+        refuse_dask(data, source)
         if hasattr(data, "tocsr"):
             raise DataError(
                 f"{source} is sparse; set the estimator's fields to each column's field, "
@@ -84,6 +85,7 @@ class Table:
             raise DataError(f"{source} has {count} columns named {name!r}; rename or drop some.")
         lengths = set()
         for name, column in columns.items():
+            refuse_dask(column, f"{source} column {name!r}")
             if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
                 raise DataError(
                     f"{source} column {name!r} is a single value; put one record in a list."
@@ -230,3 +232,12 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
 def _list(names: Sequence[str], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(f"{name!r:.60}" for name in names[:most]) + more
+
+
+def refuse_dask(data: object, name: str) -> None:
+    """Its columns would be computed one by one, and after a shuffle their rows would not match."""
+    if hasattr(type(data), "__dask_graph__"):
+        raise DataError(
+            f"{name} is a Dask collection; compute the whole table first, or pass a DataFrame that "
+            "holds its labels to ffm_gpu.dask.fit or ffm_gpu.dask.predict."
+        )

@@ -74,6 +74,14 @@ def test_a_classifier_carries_on_with_new_values(client, gather):
     assert_allclose(model.predict_proba(later), alone.predict_proba(later), atol=1e-5)
 
 
+def test_partial_fit_takes_the_estimators_epochs_and_classes(client):
+    model = FFMClassifier(**SETTINGS, n_epochs=3)
+    sharded.partial_fit(
+        client, model, visits(50)[0].assign(y="no"), label="y", classes=["no", "yes"]
+    )
+    assert (len(model.history_), list(model.classes_)) == (3, ["no", "yes"])
+
+
 def test_a_callback_stops_it_and_the_checkpoint_is_an_estimator(client, tmp_path):
     table, labels = visits(300)
     model = FFMClassifier(**SETTINGS, n_epochs=9, callbacks=[lambda epoch: epoch.number == 2])
@@ -90,5 +98,13 @@ def test_mistakes_are_named(client):
         sharded.fit(client, FFMClassifier(), frame, label="y")
     with pytest.raises(SettingError, match="l2 is no option"):
         sharded.fit(client, FFMClassifier(), frame, label="click", l2=1)
+    with pytest.raises(DataError, match="label is a Series"):
+        sharded.fit(client, FFMClassifier(), frame.drop(columns="click"), label=frame.click)
+    table, labels = visits(30)
+    for arguments in ((frame, labels), (table, frame.click), (table, labels, frame.click)):
+        with pytest.raises(DataError, match="is a Dask collection"):
+            FFMClassifier().fit(*arguments)
+    with pytest.raises(DataError, match="is a Dask collection"):
+        FFMClassifier().fit(table, labels).predict(frame)
     with pytest.raises(TypeError, match="pass an FFM"):
         sharded.fit(client, "model", frame, label="click")

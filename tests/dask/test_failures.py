@@ -89,6 +89,8 @@ def test_workers_stop_when_their_client_goes(client, cluster, workers, n_workers
         model = make_model(ShardedFFM, client=doomed, workers=workers[:n_workers])
         with pytest.raises(WorkerError):
             model.fit(DATA, ENDLESS, callback=at_epoch(1, doomed.close))
+        with pytest.raises(WorkerError, match="client is closed"):
+            sharded.predict(doomed, make_model(), DATA)
     wait_until(lambda: not list_leftovers(client))
 
 

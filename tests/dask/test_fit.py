@@ -82,6 +82,21 @@ def test_a_data_frame_of_ids(client):
     assert_allclose(scores, alone.raw(data), atol=1e-5)
 
 
+def test_later_frames_are_matched_by_name(client):
+    ids, labels = draw_ids()
+    frame = dd.from_pandas(pd.DataFrame(ids).add_prefix("f").assign(click=labels), npartitions=1)
+    mirrored, data = frame[list(frame.columns[::-1])], Dataset.from_ids(ids, labels)
+    model, alone = make_model(), make_model()
+    with pytest.raises(DataError, match="13 columns of ids"):
+        sharded.predict(client, model, frame)
+    sharded.fit(client, model, frame, n_epochs=1, eval_set=mirrored, label="click")
+    alone.fit(data, n_epochs=1, eval_set=data)
+    assert_same_model(model, alone)
+    assert_allclose(sharded.predict(client, model, mirrored), alone.predict(data), atol=1e-6)
+    with pytest.raises(DataError, match="lacks the column 'f3'"):
+        sharded.predict(client, model, frame.drop(columns="f3"))
+
+
 def test_a_data_frame_beyond_the_budget_is_streamed(client):
     ids, labels = draw_ids(2000)
     frame = dd.from_pandas(pd.DataFrame(ids).assign(click=labels), npartitions=3)
@@ -141,8 +156,12 @@ def test_bad_input_is_named_and_changes_nothing(client, tmp_path):
         (ids, {}, TypeError, "pass a Dataset"),
         (frame, {}, DataError, "name the column of its labels"),
         (frame, {"label": "y"}, DataError, "no column 'y'"),
-        (frame.assign(site="a"), {"label": "click"}, DataError, "partition 0.*an estimator"),
-        (draw_data(), {"label": "click"}, SettingError, "only for a DataFrame"),
+        (frame.drop(columns=0).assign(a="a"), {"label": "click"}, DataError, "0.*an estimator"),
+        (frame.drop(columns=0), {"label": "click"}, DataError, "11 columns of ids.* 12 fields"),
+        (frame, {"label": frame.click}, DataError, "label is a Series; put it in"),
+        (frame, {"label": "click", "weight": labels}, DataError, "weight is a ndarray"),
+        (draw_data(), {"workers": 2}, SettingError, "list some of the addresses"),
+        (draw_data(), {"label": "click"}, SettingError, "only for a Dask DataFrame"),
         (draw_data(), {"workers": ["nobody"]}, SettingError, "list some of the addresses"),
         (draw_data(), {"checkpoint": tmp_path / "no" / "c"}, FileNotFoundError, "no/c"),
     ]

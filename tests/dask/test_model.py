@@ -170,6 +170,8 @@ def test_what_needs_the_weights_says_to_gather_them(client):
     for use in uses:
         with pytest.raises(TypeError, match=r"gather\(\)"):
             use()
+    with pytest.raises(SettingError, match="has its workers already"):
+        sharded.predict(client, handle, data, workers=[])
     with pytest.raises(SettingError, match="A callback cannot use"):
         handle.fit(data, n_epochs=1, callback=lambda epoch: handle.predict(data))
 
