@@ -7,8 +7,10 @@ cpu/        the same in Numba
 cuda/       the same in the CUDA C of `kernels/`
 classes     several scores a row, from plain ones
 shards      the part of a model that one Dask worker holds
+work        how much work a fit is, and how fast each kind of device does it
 """
 
+import math
 import re
 import warnings
 from functools import cache
@@ -17,16 +19,15 @@ from shutil import which
 
 from ffm_gpu.backends.base import Backend
 from ffm_gpu.backends.reference import ReferenceBackend
+from ffm_gpu.backends.work import is_faster_on_gpu
 from ffm_gpu.errors import DeviceError, SettingError
 from ffm_gpu.utils.threads import count_threads
 
 
 def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = False) -> Backend:
     """Open "auto", "cuda", "cuda:N", "cpu" or "reference". Only "auto" falls back."""
-    n_threads = count_threads(n_jobs)
+    n_threads, device = count_threads(n_jobs), choose_device(device)
     # Numba and CuPy are slow to import, so each waits until its device is asked for.
-    if device == "auto":
-        device = _choose_device()
     if device == "reference":
         return ReferenceBackend()
     if device == "cpu":
@@ -40,16 +41,30 @@ def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = F
     raise SettingError(f"device is {device!r}; use 'auto', 'cuda', 'cuda:N', 'cpu' or 'reference'.")
 
 
+def choose_device(
+    device: str, work: float = math.inf, *, n_shapes: int = 1, n_launches: float = 0
+) -> str:
+    """Resolve "auto" to "cuda" if a GPU works and is likely to end sooner, and else to "cpu".
+
+    Any other name is given back. Small `work` (see `work.py`) does not even import CuPy.
+    `n_shapes` counts the pairs of a number of fields and of factors, which each compile kernels.
+    `n_launches` counts array operations, where they are many enough to set the pace.
+    """
+    if device != "auto":
+        return device
+    return "cuda" if is_faster_on_gpu(work, n_shapes, n_launches) and _has_working_gpu() else "cpu"
+
+
 @cache
-def _choose_device() -> str:
+def _has_working_gpu() -> bool:
     if not _has_nvidia_driver():
-        return "cpu"
+        return False
     try:
         open_backend("cuda")
     except DeviceError as error:
         warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=2)
-        return "cpu"
-    return "cuda"
+        return False
+    return True
 
 
 def _has_nvidia_driver() -> bool:

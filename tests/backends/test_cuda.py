@@ -197,7 +197,7 @@ def test_cuda_never_falls_back(gpu, monkeypatch):
 @pytest.mark.parametrize(("has_driver", "has_cupy"), [(True, True), (True, False), (False, True)])
 def test_auto_says_once_why_it_left_a_gpu_unused(emulated_gpu, monkeypatch, has_driver, has_cupy):
     monkeypatch.setattr(backends, "_has_nvidia_driver", lambda: has_driver)
-    monkeypatch.setattr(backends, "_choose_device", cache(backends._choose_device.__wrapped__))
+    monkeypatch.setattr(backends, "_has_working_gpu", cache(backends._has_working_gpu.__wrapped__))
     if not has_cupy:
         monkeypatch.setitem(sys.modules, "cupy", None)
     with warnings.catch_warnings(record=True, action="always") as said:
