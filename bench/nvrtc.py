@@ -13,6 +13,7 @@ from cupy.cuda import nvrtc
 
 from ffm_gpu.backends.base import Layout
 from ffm_gpu.backends.cuda.kernels import (
+    MATMUL_CONSTANTS,
     Constants,
     Tuning,
     compile_options,
@@ -39,7 +40,7 @@ def compile_variant(
     optimizer: str = "adagrad",
 ) -> Compiled:
     """With the default launch settings. Only `score.cu` and `train.cu` take a `layout`."""
-    constants = {}
+    constants = dict(MATMUL_CONSTANTS) if file == "matmul.cu" else {}
     if file == "score.cu":
         constants = define_scoring(layout, sparse, Tuning())
     if file == "train.cu":

@@ -242,13 +242,50 @@ class Backend(Protocol):
         the ids, so it may wait for other workers' scores at no cost.
         """
 
+    def matmul(self, left: Array, right: Array, out: Array | None = None) -> Array:
+        """The product of two non-empty matrices, which need not be contiguous.
+
+        Use it in place of `@`, for which CuPy needs cuBLAS. The extras do not bring that.
+        """
+
     def gather_batches(
         self, rows: Rows, order: Array, batch_size: int
-    ) -> Iterator[tuple[Array, Rows, Array]]:
-        """Each batch's part of `order`, and the rows and the order to pass for it."""
+    ) -> Iterator[tuple[Rows, Array]]:
+        """Give the rows and the order to pass for each batch of `order`."""
         for start in range(0, len(order), batch_size):
-            part = order[start : start + batch_size]
-            yield part, rows, part
+            yield rows, order[start : start + batch_size]
+
+
+class BatchedLoss:
+    """The loss of the rows in `order`, whose scores come a batch at a time.
+
+    All that a step need not wait for is done once for all rows, which spares a GPU most launches.
+    """
+
+    def __init__(self, backend: Backend, loss: Loss, targets: Targets, order: Array) -> None:
+        self._loss, self._dtype, self._n_done = loss, backend.dtype, 0
+        self._labels = targets.labels[order]
+        self._weights = None if targets.weights is None else targets.weights[order]
+        self._offset = None if targets.offset is None else targets.offset[order]
+        shape = (len(order),) if loss.n_scores == 1 else (len(order), loss.n_scores)
+        self._scores = backend.xp.empty(shape, dtype=np.float64)
+
+    def differentiate(self, scores: Array) -> Array:
+        """Take the next batch's scores, and give the derivatives of its weighted losses by them."""
+        batch = slice(self._n_done, self._n_done + len(scores))
+        self._scores[batch] = scores
+        raw, self._n_done = self._scores[batch], batch.stop
+        if self._offset is not None:
+            raw += self._offset[batch]
+        derivatives = self._loss.derivative(raw, self._labels[batch])
+        if self._weights is not None:
+            derivatives = (derivatives.T * self._weights[batch]).T
+        return derivatives.astype(self._dtype)
+
+    def sum(self) -> Array:
+        """Add up the weighted losses, once all batches have come."""
+        losses = self._loss.value(self._scores, self._labels)
+        return (losses if self._weights is None else self._weights * losses).sum()
 
 
 @np.errstate(over="ignore", invalid="ignore")  # The epoch loop reports divergence.
@@ -263,23 +300,15 @@ def train_unfused(
 ) -> Array:
     """`Backend.train` for any loss, and for shards: score a batch, then apply its derivatives."""
     params = replace(params, linear=params.linear and weights.layout.holds_linear)
-    total_loss = backend.xp.zeros((), dtype=np.float64)
+    loss = BatchedLoss(backend, params.loss, targets, order)
 
-    def differentiate(wait_for_scores: Callable[[], Array], part: Array) -> Array:
-        nonlocal total_loss
-        labels = targets.labels[part]
-        row_weights = 1.0 if targets.weights is None else targets.weights[part]
-        scores = wait_for_scores().astype(np.float64)
-        if targets.offset is not None:
-            scores += targets.offset[part]
-        total_loss += (row_weights * params.loss.value(scores, labels)).sum()
-        return (row_weights * params.loss.derivative(scores, labels)).astype(backend.dtype)
+    def differentiate(wait_for_scores: Callable[[], Array]) -> Array:
+        return loss.differentiate(wait_for_scores())
 
-    for part, batch, batch_order in backend.gather_batches(rows, order, params.batch_size):
-        wait_for_scores = all_reduce(backend.score(weights, batch, batch_order))
-        derivatives = partial(differentiate, wait_for_scores, part)
+    for batch, batch_order in backend.gather_batches(rows, order, params.batch_size):
+        derivatives = partial(differentiate, all_reduce(backend.score(weights, batch, batch_order)))
         backend.apply_derivatives(weights, batch, batch_order, derivatives, params)
-    return total_loss
+    return loss.sum()
 
 
 def copy_table(backend: Backend, table: Array, target: Array | None = None) -> Array:
@@ -305,6 +334,9 @@ class HostBackend(Backend):
 
     def free_bytes(self) -> int:
         return free_memory()
+
+    def matmul(self, left: Array, right: Array, out: Array | None = None) -> Array:
+        return np.matmul(left, right, out=out)
 
     def zeros(self, shape: tuple[int, int]) -> Array:
         size = shape[0] * shape[1]

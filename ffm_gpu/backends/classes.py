@@ -5,18 +5,22 @@ score for a class is the plain score of a copy of the row, whose features are re
 table's one bias stays 0, and the classes' own are added here.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ffm_gpu.backends.base import Backend, StepParams, Targets, Weights
+from ffm_gpu.backends.base import Backend, BatchedLoss, StepParams, Targets, Weights
 from ffm_gpu.backends.rows import PADDING, Rows
-from ffm_gpu.utils.arrays import Array, namespace
+from ffm_gpu.utils.arrays import Array, move, namespace, on_gpu
 
 # The copies for one call of a backend have about so many entries, unless one class needs more.
-_ENTRIES_PER_CALL = 2**20
+# A GPU takes as many as a large plain batch has, or its launches would outlast their work.
+_ENTRIES_PER_CALL, _GPU_ENTRIES_PER_CALL = 2**20, 2**22
+
+Copies = Iterable[tuple[slice, Rows]]
+"""Runs of classes, each with all rows for its first class, then all for its second, and so on."""
 
 
 def list_records(features: Array, n_classes: int) -> Array:
@@ -27,10 +31,15 @@ def list_records(features: Array, n_classes: int) -> Array:
 
 def score_classes(score: Callable[[Rows], Array], rows: Rows, biases: Array) -> Array:
     """Float64 scores of the shape (n_rows, n_classes), by a function that gives plain ones."""
-    xp, n_classes = namespace(biases), len(biases)
-    scores = xp.empty((len(rows), n_classes), dtype=np.float64)
-    for classes, copies in _copy_for_classes(rows, n_classes):
-        scores[:, classes] = score(copies).reshape(classes.stop - classes.start, len(rows)).T
+    return _score_copies(score, _copy_for_classes(rows, len(biases)), len(rows), biases)
+
+
+def _score_copies(
+    score: Callable[[Rows], Array], runs: Copies, n_rows: int, biases: Array
+) -> Array:
+    scores = namespace(biases).empty((n_rows, len(biases)), dtype=np.float64)
+    for classes, copies in runs:
+        scores[:, classes] = score(copies).reshape(classes.stop - classes.start, n_rows).T
     scores += biases
     return scores
 
@@ -46,28 +55,31 @@ def train_classes(
     biases: Array,
 ) -> Array:
     """`train_unfused` for a loss of several scores a row."""
-    xp, loss = backend.xp, params.loss
-    total_loss = xp.zeros((), dtype=np.float64)
+    xp, score = backend.xp, partial(backend.score, weights)
+    loss = BatchedLoss(backend, params.loss, targets, order)
     for start in range(0, len(order), params.batch_size):
-        part = order[start : start + params.batch_size]
-        batch, labels = rows.take(part), targets.labels[part]
-        scores = score_classes(partial(backend.score, weights), batch, biases)
-        losses, derivatives = loss.value(scores, labels), loss.derivative(scores, labels)
-        if targets.weights is not None:
-            losses *= targets.weights[part]
-            derivatives *= targets.weights[part][:, None]
-        total_loss += losses.sum()
-        for classes, copies in _copy_for_classes(batch, len(biases)):
-            given = derivatives[:, classes].T.astype(backend.dtype).ravel
+        batch = rows.take(order[start : start + params.batch_size])
+        # Copies that take one call serve twice. More would take too much memory together.
+        to_score: Copies = _copy_for_classes(batch, len(biases))
+        to_step: Copies = _copy_for_classes(batch, len(biases))
+        if _count_classes_per_call(batch) >= len(biases):
+            to_score = to_step = list(to_score)
+        derivatives = loss.differentiate(_score_copies(score, to_score, len(batch), biases))
+        for classes, copies in to_step:
+            given = move(derivatives[:, classes].T, xp).ravel  # CuPy's ravel may keep strides.
             backend.apply_derivatives(weights, copies, xp.arange(len(copies)), given, params)
         weights.layout.bias(weights.table)[...] = 0
-    return total_loss
+    return loss.sum()
 
 
-def _copy_for_classes(rows: Rows, n_classes: int) -> Iterator[tuple[slice, Rows]]:
-    """Runs of classes, each with all rows for its first class, then all for its second, ..."""
+def _count_classes_per_call(rows: Rows) -> int:
+    most = _GPU_ENTRIES_PER_CALL if on_gpu(rows.features) else _ENTRIES_PER_CALL
+    return max(1, most // max(1, int(rows.features.size)))
+
+
+def _copy_for_classes(rows: Rows, n_classes: int) -> Copies:
     xp, n_entries = namespace(rows.features), int(rows.features.size)
-    step, firsts = max(1, _ENTRIES_PER_CALL // max(1, n_entries)), rows.features.ravel() * n_classes
+    step, firsts = _count_classes_per_call(rows), rows.features.ravel() * n_classes
 
     def repeat(array: Array | None, n_times: int) -> Array | None:
         return None if array is None else xp.concatenate([array] * n_times)

@@ -65,8 +65,8 @@ class Rows:
         xp, starts = namespace(members), self.offsets[members]
         lengths = self.offsets[members + 1] - starts
         offsets = running_total(lengths)
-        entries = xp.repeat(starts - offsets[:-1], lengths) + xp.arange(int(offsets[-1]))
-        return self._pick(entries, offsets)
+        shifts = xp.repeat(starts - offsets[:-1], lengths)
+        return self._pick(shifts + xp.arange(len(shifts)), offsets)
 
     def _pick(self, index: Any, offsets: Array | None) -> "Rows":
         arrays = {name: array[index] for name, array in self.arrays.items() if name != "offsets"}

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.sparse.linalg import LinearOperator, cg
 
-from ffm_gpu.backends.base import Weights
+from ffm_gpu.backends.base import Backend, Weights
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides
 from ffm_gpu.recommending.vectors import add_rows, select_vectors
@@ -81,14 +81,16 @@ def _solve_ridge(matrix: csr_matrix, targets: Array) -> Array:
     return solution.reshape(wanted.shape)
 
 
-def start_vectors(weights: Weights, sides: Sides, log: Log, values: Array) -> None:
+def start_vectors(
+    backend: Backend, weights: Weights, sides: Sides, log: Log, values: Array
+) -> None:
     """Turn a new model's random table into a start. `values` weigh the rows of the `log`.
 
     From small random vectors, the first epochs do no more than a power iteration would, and the
     NDCG stays flat for long enough to stop training. So the ids start at the leading singular
     vectors of the interactions, less what popularity explains.
     """
-    xp, first_item = namespace(weights.table), sides.first_item_feature
+    xp, first_item = backend.xp, sides.first_item_feature
     of_queries, of_items = (select_vectors(weights, weights.table, f) for f in (ITEM, QUERY))
     of_queries[first_item:] = of_items[:first_item] = 0
 
@@ -100,7 +102,7 @@ def start_vectors(weights: Weights, sides: Sides, log: Log, values: Array) -> No
     margins = [c * scale / len(values) ** 0.5 for c, scale in zip(counts, scales, strict=True)]
 
     def multiply(vectors: Array, to: int) -> Array:
-        product = -margins[to][:, None] * (margins[1 - to] @ vectors)
+        product = -margins[to][:, None] * backend.matmul(margins[1 - to][None], vectors)
         add_rows(product, ids[to], vectors, ids[1 - to], cells)
         return product
 
@@ -108,10 +110,11 @@ def start_vectors(weights: Weights, sides: Sides, log: Log, values: Array) -> No
     right = of_items[item_ids].copy()
     for _ in range(_POWER_ITERATIONS):
         right = multiply(multiply(right, 0), 1)
-        squares, axes = np.linalg.eigh(move(right.T @ right, np, float))
+        squares, axes = np.linalg.eigh(move(backend.matmul(right.T, right), np, float))
         if not squares[-1] > 1e-20:  # Popularity explains it all.
             return
-        right = right @ move(axes / squares.clip(1e-4 * squares[-1]) ** 0.5, xp, right.dtype)
+        whitening = axes / squares.clip(1e-4 * squares[-1]) ** 0.5
+        right = backend.matmul(right, move(whitening, xp, right.dtype))
     left = multiply(right, 0)
 
     strengths = (left * left).sum(axis=0) ** 0.5

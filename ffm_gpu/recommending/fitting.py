@@ -3,16 +3,19 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.backends.base import Layout
+from ffm_gpu.backends import choose_device
+from ffm_gpu.backends.base import Backend, Layout
 from ffm_gpu.backends.rows import find_row_numbers
 from ffm_gpu.data.table import describe_absence
 from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.formats.model_file import place_state
 from ffm_gpu.model import FFM
-from ffm_gpu.params import Stopping, check_integer, check_number
+from ffm_gpu.params import Settings, Stopping, check_integer, check_number
 from ffm_gpu.pipelines.pipeline import SearchResult
 from ffm_gpu.recommending.estimates import refit_columns
 from ffm_gpu.recommending.inputs import find_time, open_table, read_ids, read_times, read_weights
@@ -24,7 +27,7 @@ from ffm_gpu.recommending.training import TrainingSet, train
 from ffm_gpu.recommending.vectors import limit_blas
 from ffm_gpu.search.samples import Candidate
 from ffm_gpu.search.trials import Trial
-from ffm_gpu.state import check_memory
+from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import make_callbacks
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.training.growth import Growth, enlarge
@@ -38,7 +41,9 @@ _LEAST_PENALTY, _PENALTY_PER_NOISE, _MOST_PENALTY = 0.06, 0.32, 0.32
 _MOST_RECENCY = 20
 _FEWEST_TO_STOP, _FEWEST_TO_SEARCH = 50, 500  # held-out interactions
 _EPOCHS_WITHOUT_VALIDATION = 15
+_LIKELY_EPOCHS = 30  # of a fit that stops early and of the final one, together
 _FEWEST_EPOCHS_TO_UPDATE = 4  # A new user starts from zero, and takes one step an epoch.
+_LAUNCHES_PER_STEP = 150  # Its array operations and uploads, with room for those that launch twice.
 
 
 @dataclass(eq=False, repr=False)
@@ -100,13 +105,6 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
         raise SettingError(f"user and item are both {user!r}; name two columns.")
     sides, log, _ = _read(params, Sides(Side(user), Side(item)), 0, interactions, users, items)
 
-    def make_model(candidate: Candidate) -> FFM:
-        """With the squared loss, whose link is none, it predicts the plain score."""
-        given = {name: getattr(params, name) for name in ("batch_size", "device", "n_jobs")}
-        given |= {name: value for name, value in candidate.items() if name != "recency"}
-        fixed: dict[str, Any] = {"normalize": False, "loss": "squared", "random_state": seed}
-        return FFM(2, sides.n_features, **given, **fixed)
-
     history = log.to_history()
     noise = sum((len(ids) / len(history)) ** 0.5 for ids in _list_trained(history))
     defaults = {
@@ -119,6 +117,19 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
     chosen = _revise(defaults, params)
     if chosen["recency"] and not sides.time:
         raise SettingError("recency is set, but the interactions have no times; name them in time.")
+    get_data = lru_cache(1)(partial(TrainingSet, log if log.context else history, history, sides))
+    device = params.device
+    if device == "auto":
+        n_likely = stopping.n_epochs or min(_LIKELY_EPOCHS, 2 * stopping.max_epochs)
+        device = _choose_device(params, get_data(chosen["recency"]), chosen["n_factors"], n_likely)
+
+    def make_model(candidate: Candidate) -> FFM:
+        """With the squared loss, whose link is none, it predicts the plain score."""
+        given = {name: getattr(params, name) for name in ("batch_size", "n_jobs")}
+        given |= {name: value for name, value in candidate.items() if name != "recency"}
+        fixed: dict[str, Any] = {"normalize": False, "loss": "squared", "random_state": seed}
+        return FFM(2, sides.n_features, device=device, **given, **fixed)
+
     n_epochs, validated, trials = stopping.n_epochs, None, list[Trial]()
     if n_epochs is None:
         n_epochs = min(_EPOCHS_WITHOUT_VALIDATION, stopping.max_epochs)
@@ -130,11 +141,20 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
             n_epochs = validated.best_epoch
 
     model = make_model(chosen)
-    data = TrainingSet(log if log.context else history, history, sides, chosen["recency"])
-    train(model, data, replace(options, stopping=Stopping(n_epochs)))
+    train(model, get_data(chosen["recency"]), replace(options, stopping=Stopping(n_epochs)))
     if validated:
         model.state.history, model.state.best_epoch = validated.history, validated.best_epoch
     return _finish(model, sides, history, SearchResult({**chosen, "n_epochs": n_epochs}, trials))
+
+
+def _choose_device(
+    params: RecommenderParams, data: TrainingSet, n_factors: int, n_epochs: int
+) -> str:
+    """Resolve "auto". A GPU gains only where a step outlasts the launching of its kernels."""
+    batch_size = data.choose_batch_size(Settings(batch_size=params.batch_size).batch_size)
+    n_launches = _LAUNCHES_PER_STEP * n_epochs * len(data.log) / batch_size
+    work = n_epochs * data.count_work(check_integer("n_factors", n_factors))
+    return choose_device("auto", work, n_launches=n_launches)
 
 
 def _revise(values: dict[str, Any], params: RecommenderParams) -> dict[str, Any]:
@@ -158,7 +178,8 @@ def fit_more(
                 "set it back, or call fit to start afresh."
             )
     chosen = _revise(earlier.search.best_params, params)
-    stopping = Stopping(params.n_epochs or max(chosen["n_epochs"], _FEWEST_EPOCHS_TO_UPDATE))
+    n_epochs = params.n_epochs or max(chosen["n_epochs"], _FEWEST_EPOCHS_TO_UPDATE)
+    stopping = Stopping(n_epochs)
     revised = {name: chosen[name] for name in ("l2", "learning_rate_scale")}
     settings = replace(earlier.model.settings, **revised, batch_size=params.batch_size)
     options = FitOptions(stopping, tuple(make_callbacks(None, params.verbose)))
@@ -171,14 +192,20 @@ def fit_more(
         check_memory(backend, layout, len(old.weights.tables), "The grown model")
         weights = enlarge(earlier.model.state, backend, growth)
     state = replace(earlier.model.state, weights=weights, settings=settings)
-    device = earlier.model.device_options._replace(device=backend.device)
-    model = FFM.from_state(lambda _: state, device)
 
     seen = old.seen
     past = Log(find_row_numbers(seen.offsets), seen.features, seen.values, earlier.times)
     whole = past.extend(log)
     history, log = whole.to_history(), whole.take(np.flatnonzero(np.isin(whole.users, log.users)))
-    train(model, TrainingSet(log, history, sides, chosen["recency"]), options)
+    data, device = TrainingSet(log, history, sides, chosen["recency"]), backend.device
+    if params.device == "auto":
+        device = _choose_device(params, data, layout.n_factors, n_epochs)
+
+    def place(new: Backend) -> State:
+        return state if new.device == backend.device else place_state(state, new)
+
+    model = FFM.from_state(place, earlier.model.device_options._replace(device=device))
+    train(model, data, options)
     return _finish(model, sides, history, earlier.search)
 
 

@@ -180,14 +180,14 @@ class Retriever:
     def embed_queries(self, rows: Rows) -> Array:
         """Their vectors, which end in a 1. `rows` lie on the host."""
         xp, weights = self.backend.xp, self.weights
-        sums = sum_vectors(select_vectors(weights, weights.table, ITEM), rows.moved(xp))
+        sums = sum_vectors(select_vectors(weights, weights.table, ITEM), rows)
         return xp.concatenate([sums, xp.ones((len(rows), 1), dtype=sums.dtype)], axis=1)
 
     def _embed_items(self, rows: Rows) -> Array:
         """Their vectors, which end in the item's own term."""
         xp, weights, tail = self.backend.xp, self.weights, self.weights.layout.tail
         parts = select_vectors(weights, weights.table, QUERY), weights.table[:, tail : tail + 1]
-        return xp.concatenate([sum_vectors(part, rows.moved(xp)) for part in parts], axis=1)
+        return xp.concatenate([sum_vectors(part, rows) for part in parts], axis=1)
 
     def _find_best(
         self, queries: Rows, candidates: Candidates, excluded: Rows, top_k: int

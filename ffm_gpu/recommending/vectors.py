@@ -31,10 +31,14 @@ def limit_blas() -> AbstractContextManager[Any]:
 
 
 def add_rows(target: Array, to: Array, source: Array, of: Array, scales: Array) -> None:
-    """`target[to] += scales[:, None] * source[of]`, where `to` may repeat."""
+    """`target[to] += scales[:, None] * source[of]`, where `to` may repeat.
+
+    `to`, `of` and `scales` may lie on the host.
+    """
     if (xp := namespace(target)) is np:
         _add_rows(target, to, source, of, scales)
         return
+    to, of, scales = (move(each, xp) for each in (to, of, scales))
     size = max(1, _GPU_SCORES // source.shape[1])
     for part in (slice(start, start + size) for start in range(0, len(to), size)):
         xp.add.at(target, to[part], scales[part, None] * source[of[part]])
@@ -55,7 +59,7 @@ def select_vectors(weights: Weights, table: Array, field: int) -> Array:
 
 
 def sum_vectors(vectors: Array, rows: Rows) -> Array:
-    """For each row, the sum of its features' vectors times their values."""
+    """For each of the host's `rows`, the sum of its features' vectors times their values."""
     sums = namespace(vectors).zeros((len(rows), vectors.shape[1]), dtype=vectors.dtype)
     add_rows(sums, find_row_numbers(rows.offsets), vectors, rows.features, rows.values)
     return sums
@@ -84,9 +88,10 @@ def find_top(
         room = xp.empty((min(size, last - first), len(items)), dtype=items.dtype)
         for start in range(first, last, size):
             stop = min(start + size, last)
-            scores = xp.matmul(get_queries(start, stop), items.T, out=room[: stop - start])
-            cells = excluded.between(start, stop).moved(xp)
-            scores[find_row_numbers(cells.offsets), cells.features] = -np.inf
+            scores = backend.matmul(get_queries(start, stop), items.T, out=room[: stop - start])
+            cells = excluded.between(start, stop)
+            places = find_row_numbers(cells.offsets) * len(items) + cells.features
+            scores.ravel()[move(places, xp)] = -np.inf
             select(scores, best[start:stop], best_scores[start:stop])
 
     if len(items):

@@ -204,7 +204,8 @@ def test_an_offset_counts_as_the_bias_does(backend, loss, optimizer, field_aware
 def test_classes_step_as_plain_models_of_their_own(
     backend, kind, n_entries, field_aware, optimizer, monkeypatch
 ):
-    monkeypatch.setattr(classes, "_ENTRIES_PER_CALL", n_entries)
+    for name in ("_ENTRIES_PER_CALL", "_GPU_ENTRIES_PER_CALL"):
+        monkeypatch.setattr(classes, name, n_entries)
     params = replace(ADAGRAD, loss=SoftmaxLoss(3), optimizer=OPTIMIZERS[optimizer], l1=0.3)
     layout, names = Layout(3, 7, 4, field_aware=field_aware), params.optimizer.state_names
     problems = [Problem.draw(seed, layout, kind, 8, weighted=True) for seed in range(3)]
@@ -304,3 +305,20 @@ def test_one_feature_leads_several_fields(backend):
     problem = Problem.draw(8, Layout(3, 40, 4), "padded", 900)
     problem.rows.features[::2] = 5
     assert_agrees(backend, problem, replace(ADAGRAD, batch_size=850), n_epochs=2)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (70, 17, 130), (3, 1100, 65), (1, 600, 2)])
+def test_a_product_is_that_of_numpy_however_its_matrices_lie(backend, shape):
+    """Small integers multiply exactly. The shapes end within tiles, and within runs."""
+    rng, xp = np.random.default_rng(0), backend.xp
+    left, right = (rng.integers(-9, 10, size) for size in (shape[:2], shape[1:]))
+    layouts = (
+        lambda matrix: move(matrix, xp, backend.dtype),
+        lambda matrix: move(matrix.T, xp, backend.dtype).T,
+        lambda matrix: move(matrix.repeat(2, axis=1), xp, backend.dtype)[:, ::2],
+    )
+    out = xp.ones((len(left), right.shape[1]), dtype=backend.dtype)
+    for number, place in enumerate(layouts):
+        assert_array_equal(move(backend.matmul(place(left), place(right)), np), left @ right)
+        backend.matmul(place(left), layouts[number - 1](right), out=out)
+        assert_array_equal(move(out, np), left @ right)

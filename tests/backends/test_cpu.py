@@ -158,11 +158,10 @@ def test_a_failure_to_give_derivatives_changes_nothing():
 @pytest.mark.parametrize("kind", KINDS)
 def test_gathered_batches_hold_the_rows_of_the_order(kind):
     backend, rows = CpuBackend(1), Problem.draw(14, Layout(19, 500, 4), kind, 23).rows
-    order, parts = backend.shuffle(23, 0), []
-    for part, batch, batch_order in backend.gather_batches(rows, order, 10):
+    order = backend.shuffle(23, 0)
+    batches = backend.gather_batches(rows, order, 10)
+    for part, (batch, batch_order) in zip(np.split(order, [10, 20]), batches, strict=True):
         assert_same_bits(batch.take(batch_order).entries(), rows.take(part).entries())
-        parts.append(part)
-    assert_same_bits(parts, np.split(order, [10, 20]))
 
 
 def test_preparing_on_threads_matches_the_oracle():

@@ -17,7 +17,8 @@ from ffm_gpu.optimizers import OPTIMIZERS
 from ffm_gpu.utils.arrays import import_cupy, move
 from tests.backends.cases import KINDS, Problem
 from tests.backends.test_contract import ADAGRAD, assert_agrees
-from tests.emulator.arrays import events
+from tests.emulator.arrays import events, launches
+from tests.recommending import shop
 from tests.samples import ROW, click_data, clicks, randomize
 
 
@@ -83,6 +84,49 @@ def test_the_host_neither_waits_nor_sends_inside_an_epoch(emulated_gpu, monkeypa
 
     assert count_events(100) == count_events(5)
     assert "upload" not in count_events(5)
+
+
+def count_per_step(fit):
+    """The waits, uploads, array operations and kernels of a step. `fit` takes a count of steps."""
+    counts = []
+    for n_steps in (2, 3):
+        events.clear()
+        launches.clear()
+        fit(n_steps)
+        counts.append([events["sync"], events["upload"], launches["array"], launches["kernel"]])
+    return np.diff(counts, axis=0)[0].tolist()
+
+
+TEN_CLASSES = {"loss": "softmax", "n_classes": 10}
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "counts"),
+    [
+        (click_data(18), {}, [0, 0, 0, 3]),
+        (click_data(18), {"loss": "poisson"}, [0, 0, 8, 4]),
+        (click_data(18), {"loss": "tweedie"}, [0, 0, 13, 4]),
+        (click_data(18).with_offset(0.1), {}, [0, 0, 11, 4]),
+        (click_data(18), TEN_CLASSES, [0, 0, 20, 4]),
+        (Dataset.from_rows([ROW * 2] * 18, clicks(18)[1]), TEN_CLASSES, [1, 0, 39, 4]),
+    ],
+    ids=["fused", "poisson", "tweedie", "offset", "classes", "sparse classes"],
+)
+def test_what_a_step_launches_and_waits_for(emulated_gpu, data, settings, counts):
+    def fit(n_steps):
+        FFM(3, 12, batch_size=18 // n_steps, device=emulated_gpu, **settings).fit(data, n_epochs=1)
+
+    assert count_per_step(fit) == counts
+
+
+def test_a_step_of_the_recommender_never_waits(emulated_gpu):
+    log = shop.LOG.drop_duplicates()[:60].assign(rain=np.arange(60) % 2)
+
+    def fit(n_steps):
+        model = shop.make(device=emulated_gpu, n_epochs=1, batch_size=60 // n_steps)
+        model.fit(log, items=shop.ITEMS)
+
+    assert count_per_step(fit) == [0, 22, 66, 3]
 
 
 @pytest.mark.parametrize("kind", KINDS)

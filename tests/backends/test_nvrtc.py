@@ -34,6 +34,8 @@ def compile_file(file, architecture, shape=None, sparse=False, deterministic=Fal
 def test_the_helper_kernels_compile(architecture):
     assert set(compile_file("random.cu", architecture)[1]) == {"randomize", "shuffle"}
     assert set(compile_file("prepare.cu", architecture)[1]) == {"normalize", "find_features"}
+    report = compile_file("matmul.cu", architecture)[1]["matmul"]
+    assert re.findall(r"(\d+) bytes", report) == ["0", "0", "0"], report
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

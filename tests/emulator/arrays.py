@@ -9,12 +9,15 @@ import numpy as np
 
 from tests.emulator.cards import Device, thread, use_card
 
-METHODS = ("all", "any", "argmax", "astype", "copy", "max", "mean", "min", "ravel", "reshape")
+METHODS = ("all", "any", "argmax", "astype", "copy", "max", "mean", "min", "reshape")
 METHODS += ("sum", "take", "view")
 ATTRIBUTES = ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size")
 
 events = Counter()
 """How often the host has waited for the device ("sync") and sent it an array ("upload")."""
+
+launches = Counter()
+"""The array operations ("array") and our own kernels ("kernel"). Each is one launch or more."""
 
 _arrays_by_pointer = weakref.WeakValueDictionary()
 
@@ -42,16 +45,20 @@ class ndarray:
         return len(self.host)
 
     def __getitem__(self, index):
-        if any(isinstance(i, ndarray) and i.dtype == bool for i in np.index_exp[index]):
-            events["sync"] += 1  # The size of the result depends on the data.
+        _wait_for_masks(index)
         return lift(operator.getitem)(self, index)
 
     def __setitem__(self, index, value):
         card, indices = use_card(*list_arrays((self, index, value))), list_arrays(index)
+        _wait_for_masks(index)
+        launches["array"] += 1
         if len(indices) > 1:  # CuPy joins them into one, of 64 bits.
             joined = np.empty(np.broadcast_shapes(*(each.shape for each in indices)), np.int64)
             card.pool.allocate(joined.nbytes, joined)
         self.host[unwrap(index)] = unwrap(value)
+
+    def __matmul__(self, other):
+        raise ImportError("libcublas.so: cannot open shared object file: the extras omit cuBLAS")
 
     @property
     def T(self):
@@ -66,6 +73,10 @@ class ndarray:
     def device(self):
         return Device(self.card)
 
+    def ravel(self):
+        """Unlike NumPy's, it gives a strided view where it can."""
+        return self.reshape(-1)
+
     def set(self, arr, stream=None):
         assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
         events["upload"] += 1
@@ -77,6 +88,18 @@ class ndarray:
         with self.device:
             use_card()
             return self.host.copy()
+
+
+def _wait_for_masks(index):
+    """CuPy reads back how many elements a mask selects, also to assign to them."""
+    events.update("sync" for array in list_arrays(index) if array.dtype == bool)
+
+
+def allocate(host):
+    """A device array whose memory comes from the current card's pool."""
+    host = np.asarray(host)
+    use_card().pool.allocate(host.nbytes, host if host.base is None else host.base)
+    return ndarray(host)
 
 
 def find_array(pointer):
@@ -98,17 +121,25 @@ def unwrap(argument):
     return argument.host if isinstance(argument, ndarray) else argument
 
 
-def lift(function):
-    """Make a NumPy function take and give device arrays; a reduction gives one of no axes."""
+def lift(function, count_waits=lambda *args, **kwargs: 0):
+    """Make a NumPy function take and give device arrays; a reduction gives one of no axes.
+
+    `count_waits` tells from the arguments how often CuPy's function waits for the device.
+    """
 
     def lifted(*args, **kwargs):
+        events.update(["sync"] * count_waits(*args, **kwargs))
         with np.errstate(all="ignore"):
             result = function(*unwrap(args), **{key: unwrap(arg) for key, arg in kwargs.items()})
         inputs = list_arrays([*args, *kwargs.values()])
-        if inputs and _is_view(result, inputs[0].host):  # It needs no kernel, and so no card.
-            return ndarray(result, inputs[0].card)
+        is_in_place = any(result is array.host for array in inputs)
+        if inputs and not is_in_place and _is_view(result, inputs[0].host):
+            return ndarray(result, inputs[0].card)  # It needs no kernel, and so no card.
         use_card(*inputs)
-        return tuple(map(ndarray, result)) if isinstance(result, tuple) else ndarray(result)
+        launches["array"] += 1
+        if is_in_place or result is None:
+            return ndarray(result)
+        return tuple(map(allocate, result)) if isinstance(result, tuple) else allocate(result)
 
     return lifted
 
@@ -137,6 +168,5 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "lshift", "rsh
     setattr(ndarray, f"__{_name}__", lift(_function))
     setattr(ndarray, f"__r{_name}__", lift(_reflect(_function)))
     setattr(ndarray, f"__i{_name}__", lift(getattr(operator, f"__i{_name}__")))
-ndarray.__matmul__ = lift(operator.matmul)
 for _convert in (bool, int, float, format, str):
     setattr(ndarray, f"__{_convert.__name__}__", _download(_convert))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy import float32, float64, int32, int64  # noqa: F401
 
-from tests.emulator.arrays import events, lift, ndarray
+from tests.emulator.arrays import allocate, events, launches, lift, ndarray
 from tests.emulator.cards import (
     MEMORY_BYTES,
     Device,
@@ -19,11 +19,26 @@ from tests.emulator.cards import (
 )
 from tests.emulator.compiler import ARCH, compile_kernels
 
-FUNCTIONS = ("abs", "arange", "argsort", "concatenate", "cumsum", "exp", "flatnonzero", "floor")
-FUNCTIONS += ("full", "isfinite", "log1p", "logaddexp", "minimum", "nonzero", "ones", "repeat")
-FUNCTIONS += ("log", "maximum", "sort", "subtract", "unique", "where")
-FUNCTIONS += ("bincount", "matmul", "sqrt", "tile")
+# None of these needs cuBLAS or another library that the extras omit. All that do are left out,
+# or raise as they would.
+FUNCTIONS = ("abs", "arange", "argsort", "concatenate", "cumsum", "exp", "floor", "full")
+FUNCTIONS += ("isfinite", "log", "log1p", "logaddexp", "maximum", "minimum", "ones", "sort")
+FUNCTIONS += ("sqrt", "subtract", "tile")
 globals().update({name: lift(getattr(np, name)) for name in FUNCTIONS})
+
+# These wait for the device at least so often, mostly to learn the size of their result.
+WAITS = {
+    "bincount": lambda *args, **kwargs: 2,
+    "flatnonzero": lambda a: 1,
+    "nonzero": lambda a: 1,
+    "repeat": lambda a, repeats, axis=None: int(isinstance(repeats, ndarray)),
+    "unique": lambda a, return_index=False, return_inverse=False, return_counts=False: (
+        1 + return_index + return_counts
+    ),
+    "where": lambda condition, *choices: int(not choices),
+}
+globals().update({name: lift(getattr(np, name), count) for name, count in WAITS.items()})
+matmul = ndarray.__matmul__
 add = SimpleNamespace(at=lift(np.add.at))
 
 __version__ = "emulated"
@@ -69,25 +84,25 @@ class RawModule:
 
     def _call(self, name, grid, block, args):
         (n_blocks,), (n_threads,) = grid, block
+        launches["kernel"] += 1
         self._launch(name, n_blocks, n_threads, args)
 
 
 def zeros(shape, dtype=float):
+    launches["array"] += 1
+    return _allocate_zeros(shape, dtype)
+
+
+def _allocate_zeros(shape, dtype):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     if size > MEMORY_BYTES:
         raise OutOfMemoryError(f"Out of memory allocating {shape}")
-    return _allocate(np.zeros(shape, dtype))
-
-
-def _allocate(host):
-    """Only `zeros`, `empty` and uploads draw on the pool, and not the results of arithmetic."""
-    use_card().pool.allocate(host.nbytes, host)
-    return ndarray(host)
+    return allocate(np.zeros(shape, dtype))
 
 
 def empty(shape, dtype=float):
     """Filled with NaN or -1, so that an element that nothing writes shows."""
-    array = zeros(shape, dtype)
+    array = _allocate_zeros(shape, dtype)
     array.host.reshape(-1).view(np.uint8)[...] = 0xFF
     return array
 
@@ -97,9 +112,10 @@ def asarray(a, dtype=None, order=None):
         host = np.asarray(a.host, dtype, order)
         if host is a.host and a.card == thread.index:
             return a
-        return _allocate(np.array(host))
+        launches["array"] += 1
+        return allocate(np.array(host))
     events["upload"] += 1
-    return _allocate(np.array(a, dtype, order=order))
+    return allocate(np.array(a, dtype, order=order))
 
 
 def copyto(dst, src):

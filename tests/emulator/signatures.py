@@ -19,6 +19,7 @@ SCALARS = {
 ELEMENTS = {"Stored": "float", "float4": "float", "Partial": "double"}
 ELEMENTS |= {"Claim": "int", "Counters": "int"}
 
+_WITH_STRIDES = ".numbers"  # The one pointer that comes with its strides, in matmul.cu.
 _DECLARATION = re.compile(r"(?:const )?(\w+\*?) (\w+)")
 
 
@@ -56,7 +57,8 @@ class Signatures:
             element = SCALARS[self._elements.get(c_type[:-1], c_type[:-1])]
             if not isinstance(argument, ndarray) or argument.dtype != element:
                 raise TypeError(f"{place} is {c_type}, but got {argument!r:.80}")
-            if not argument.flags.c_contiguous:
+            is_transposed = argument.flags.f_contiguous and place.endswith(_WITH_STRIDES)
+            if not (argument.flags.c_contiguous or is_transposed):
                 raise TypeError(f"{place} got a strided array")
             use_card(argument)
             return np.array(argument.data.ptr, dtype=np.uintp)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 from operator import attrgetter
@@ -84,6 +85,41 @@ def test_host_and_device_arrays_do_not_mix():
             mix(cupy.ones(2))
 
 
+def test_a_product_fails_as_it_would_without_cublas():
+    square = cupy.ones((2, 2))
+    for multiply in (cupy.matmul, lambda left, right: left @ right):
+        with pytest.raises(ImportError, match="cuBLAS"):
+            multiply(square, square)
+
+
+@pytest.mark.parametrize(
+    ("work", "n_waits"),
+    [
+        (lambda ids: (cupy.sort(ids[ids] + 1).max(), cupy.where(ids > 1, ids, 0)), 0),
+        (lambda ids: (cupy.repeat(ids, 2), cupy.add.at(ids, ids, 1)), 0),
+        (lambda ids: (ids[ids > 1], ids.__setitem__(ids > 1, 0)), 2),
+        (lambda ids: (cupy.nonzero(ids), cupy.flatnonzero(ids), cupy.where(ids)), 3),
+        (lambda ids: (cupy.unique(ids, return_inverse=True), cupy.repeat(ids, ids)), 2),
+        (lambda ids: cupy.unique(ids, return_index=True, return_counts=True), 3),
+        (cupy.bincount, 2),
+        (lambda ids: (int(ids[0]), bool(ids.any()), ids.get()), 3),
+    ],
+)
+def test_hidden_waits_are_counted(work, n_waits):
+    ids = cupy.arange(4)
+    arrays.events.clear()
+    work(ids)
+    assert arrays.events["sync"] == n_waits
+
+
+def test_temporaries_take_memory_and_views_do_not():
+    pool, data = cupy.get_default_memory_pool(), cupy.ones(1000)
+    before = pool.used_bytes()
+    kept = [data[::2], data.reshape(2, -1).T, data + 1]
+    data += 1
+    assert pool.used_bytes() - before == kept[-1].nbytes
+
+
 def test_work_needs_the_card_of_its_arrays():
     with cupy.cuda.Device(1):
         data = cupy.ones(64, np.float32)
@@ -100,7 +136,8 @@ def test_the_sanitizers_find_an_overrun():
 
 def test_the_kernels_are_clean_under_the_sanitizers():
     """Built for sm_75, which also runs the scalar atomics."""
-    chosen = "emulated and (39-4 or every_worker or extreme or normalizes or finds or one_order)"
+    chosen = "emulated and (39-4 or every_worker or extreme or normalizes or finds or one_order"
+    chosen += " or (product and shape2))"
     suite = ("tests/backends/test_contract.py", "-k", chosen, "-s", "-p", "no:cacheprovider")
     result = run_python("-m", "pytest", *suite, sanitize=True, architecture=750)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -108,7 +145,13 @@ def test_the_kernels_are_clean_under_the_sanitizers():
 
 def test_the_stand_in_is_part_of_cupy():
     real = pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
-    names = [*cupy.FUNCTIONS, "add.at", "get_default_memory_pool", "RawModule.get_function"]
+    names = [
+        *cupy.FUNCTIONS,
+        *cupy.WAITS,
+        "add.at",
+        "get_default_memory_pool",
+        "RawModule.get_function",
+    ]
     names += [f"cuda.{name}" for name in vars(cupy.cuda)]
     for module in ("compiler", "driver", "memory", "nvrtc", "runtime"):
         names += [f"cuda.{module}.{name}" for name in vars(getattr(cupy.cuda, module))]
@@ -124,3 +167,20 @@ def test_the_stand_in_is_part_of_cupy():
         assert list(ours.parameters) == list(theirs.parameters)[: len(ours.parameters)]
     assert issubclass(real.cuda.runtime.CUDARuntimeError, RuntimeError)
     assert issubclass(real.cuda.memory.OutOfMemoryError, MemoryError)
+
+
+def test_the_stand_in_offers_nothing_that_needs_a_further_library():
+    """CuPy's ufuncs need only NVRTC. Any other function must come from a module that names none."""
+    real = pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
+    libraries = re.compile(r"cublas|cusolver|cusparse|curand|cufft|linalg")
+
+    def may_need_a_library(name):
+        if isinstance(function := getattr(real, name), real.ufunc):
+            return False
+        return not inspect.isfunction(function) or bool(
+            libraries.search(inspect.getsource(inspect.getmodule(function)))
+        )
+
+    assert all(map(may_need_a_library, ["matmul", "dot", "einsum", "outer", "tensordot"]))
+    assert not [name for name in (*cupy.FUNCTIONS, *cupy.WAITS) if may_need_a_library(name)]
+    assert not {"dot", "einsum", "fft", "linalg", "random"} & {*dir(cupy), *dir(cupy.ndarray)}

@@ -135,8 +135,8 @@ class CpuBackend(HostBackend):
 
     def gather_batches(
         self, rows: Rows, order: Array, batch_size: int
-    ) -> Iterator[tuple[Array, Rows, Array]]:
-        """Each batch's part of `order`, then the rows and the order by which to score and apply it.
+    ) -> Iterator[tuple[Rows, Array]]:
+        """Give the rows and the order by which to score and apply each batch of `order`.
 
         To score and then apply reads a batch three times. So a grid's batch is copied, and only
         the copy waits for rows from all over memory. Each copy overwrites the one before, because
@@ -144,7 +144,7 @@ class CpuBackend(HostBackend):
         """
         parts = (order[start : start + batch_size] for start in range(0, len(order), batch_size))
         if not rows.is_grid or rows.repeats is not None:
-            yield from ((part, rows, part) for part in parts)
+            yield from ((rows, part) for part in parts)
             return
         places = np.arange(min(batch_size, len(order)))
         shape = len(places), rows.max_entries
@@ -153,7 +153,7 @@ class CpuBackend(HostBackend):
         for part in parts:
             for grid, copy in zip(rows.arrays.values(), gathered.arrays.values(), strict=True):
                 preparing.gather_rows(grid, grid[0].nbytes // 4, part, len(part), copy)
-            yield part, gathered, places[: len(part)]
+            yield gathered, places[: len(part)]
 
     @contextmanager
     def _training(

@@ -18,6 +18,9 @@ import numpy as np
 from ffm_gpu.backends.base import Backend, Layout, StepParams, Targets, Weights, require_kernel
 from ffm_gpu.backends.cuda.kernels import (
     FLAT_THREADS,
+    MATMUL_CONSTANTS,
+    PRODUCT_RUN,
+    PRODUCT_TILE,
     WARP,
     Tuning,
     ceil_div,
@@ -26,6 +29,7 @@ from ffm_gpu.backends.cuda.kernels import (
     define_training,
     load_kernel,
     pack_rows,
+    pack_vectors,
 )
 from ffm_gpu.backends.cuda.workspace import FUSED_LOSSES, Workspace, count_slots
 from ffm_gpu.backends.rows import Rows
@@ -143,8 +147,24 @@ class CudaBackend(Backend):
         derivatives: Callable[[], Array],
         params: StepParams,
     ) -> None:
-        params, no_loss = replace(params, batch_size=len(order)), self.xp.zeros((), np.float64)
-        self._train(weights, rows, order, params, Targets(None), no_loss, derivatives())
+        params = replace(params, batch_size=len(order))
+        self._train(weights, rows, order, params, Targets(None), None, derivatives())
+
+    def matmul(self, left: Array, right: Array, out: Array | None = None) -> Array:
+        rows, columns = (
+            each if each.flags.c_contiguous or each.flags.f_contiguous else each.copy()
+            for each in (left, right.T)
+        )
+        length = rows.shape[1]
+        if out is None:
+            out = self.xp.empty((len(rows), len(columns)), dtype=self.dtype)
+        if (n_runs := ceil_div(length, PRODUCT_RUN)) > 1:
+            out[...] = 0
+        n_tiles = ceil_div(len(rows), PRODUCT_TILE) * ceil_div(len(columns), PRODUCT_TILE)
+        kernel = load_kernel(self.xp, "matmul.cu", "matmul", MATMUL_CONSTANTS)
+        arguments = (pack_vectors(rows), pack_vectors(columns), length, out)
+        kernel((n_runs * n_tiles,), (FLAT_THREADS,), arguments)
+        return out
 
     def _train(
         self,
@@ -153,7 +173,7 @@ class CudaBackend(Backend):
         order: Array,
         params: StepParams,
         targets: Targets,
-        loss: Array,
+        loss: Array | None,
         *derivatives: Array,
     ) -> None:
         """Given the `derivatives` of one batch, the kernels neither score it nor read `targets`."""

@@ -32,6 +32,16 @@ WARP = 32
 FLAT_THREADS = 256
 """The block size of the kernels that do not take a row per block."""
 
+PRODUCT_TILE = 64
+# Two sums add alike in either order. So vectors of up to `MAX_FACTORS` that are equal score so.
+PRODUCT_RUN = 512
+MATMUL_CONSTANTS = (
+    ("PRODUCT_TILE", PRODUCT_TILE),
+    ("PRODUCT_RUN", PRODUCT_RUN),
+    ("FLAT_THREADS", FLAT_THREADS),
+)
+"""The macros that `matmul.cu` needs."""
+
 
 @dataclass(frozen=True)
 class RowTuning:
@@ -192,4 +202,16 @@ def pack_rows(rows: Rows, order: Array | None = None) -> Array:
         order=order,
         n_columns=np.int32(rows.features.shape[1] if rows.is_grid else 0),
         unit=np.float32(rows.unit),
+    )
+
+
+def pack_vectors(matrix: Array) -> Array:
+    """The `Vectors` of `matmul.cu`, for the rows of a matrix that is contiguous in either order."""
+    count, length = matrix.shape
+    strides = (length, 1) if matrix.flags.c_contiguous else (1, count)
+    return pack(
+        numbers=matrix,
+        count=np.int64(count),
+        vector_stride=np.int64(strides[0]),
+        number_stride=np.int64(strides[1]),
     )

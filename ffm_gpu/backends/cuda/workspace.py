@@ -46,9 +46,10 @@ class Workspace:
         self._counters = xp.zeros(3, dtype=np.int32)
         self._candidates = xp.zeros(layout.n_fields, dtype=np.uint64)
         self._partials = xp.empty((n_blocks, 2), dtype=np.float64)
+        self._unread_loss = xp.zeros((), dtype=np.float64)
 
     def pack_step(
-        self, weights: Weights, rows: Rows, targets: Targets, params: StepParams, loss: Array
+        self, weights: Weights, rows: Rows, targets: Targets, params: StepParams, loss: Array | None
     ) -> Array:
         """The `Step` of `step.cuh`."""
         # Copies go to whichever features get there first. Ids are skewed, so with this many uses
@@ -69,7 +70,7 @@ class Workspace:
             counters=self._counters,
             candidates=self._candidates,
             partials=self._partials,
-            loss=loss,
+            loss=self._unread_loss if loss is None else loss,
             n_features=np.int32(self.layout.n_features),
             first_copy=np.int32(self.n_slots),
             max_hot=np.int32(self._max_hot),
