@@ -7,6 +7,7 @@ its rows as `blocks()`, so the code above need not know which one it has.
 
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -224,13 +225,15 @@ class TempFile:
         with self._explaining():
             self.file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
+        self._position_lock = threading.Lock()
 
     def write(self, array: Array) -> int:
         """Append `array`, and give the byte at which it starts."""
-        position, rest = self.n_bytes, np.ascontiguousarray(array).ravel().view(np.uint8)
-        with self._explaining():
+        rest = np.ascontiguousarray(array).ravel().view(np.uint8)
+        with self._position_lock, self._explaining():
+            position = self.file.seek(self.n_bytes)
             while len(rest):
-                n_written = os.pwrite(self.file.fileno(), rest.data, self.n_bytes)
+                n_written = self.file.write(rest.data)
                 rest, self.n_bytes = rest[n_written:], self.n_bytes + n_written
         return position
 
@@ -238,10 +241,18 @@ class TempFile:
         """Fill the flat `array` from the byte `position` on."""
         rest = array.view(np.uint8)
         while len(rest):
-            n_read = os.preadv(self.file.fileno(), [rest], position)
+            n_read = self._read_some(rest, position)
             if n_read == 0:
                 raise OSError(f"The cache in {self._folder} ended early; check that disk.")
             rest, position = rest[n_read:], position + n_read
+
+    def _read_some(self, target: Array, position: int) -> int:
+        """Read as many bytes as one call gives. Only without `preadv` do threads take turns."""
+        if hasattr(os, "preadv"):
+            return os.preadv(self.file.fileno(), [target], position)
+        with self._position_lock:
+            self.file.seek(position)
+            return self.file.readinto(target) or 0
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -1,7 +1,10 @@
 """Blocks of any layout come back as they went in, from memory and from disk."""
 
 import errno
+import io
 import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 from ffm_gpu import DataError, Dataset, SettingError
 from ffm_gpu.data.blocks import join
 from ffm_gpu.data.budget import Budget
-from ffm_gpu.data.disk_cache import DiskCache, collect
+from ffm_gpu.data.disk_cache import DiskCache, TempFile, collect
 
 ENTRY = st.tuples(st.integers(0, 2), st.sampled_from([0, 1, 7, 2**40]), st.sampled_from([1.0, 0.5]))
 FULL_ROW = st.lists(st.integers(0, 9), min_size=2, max_size=2).map(
@@ -72,11 +75,29 @@ def test_rows_with_and_without_labels_do_not_mix():
             gather(list(blocks))
 
 
-def test_a_full_disk_names_the_folder_and_the_remedy(tmp_path, monkeypatch):
-    def fail(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("missing", [(), ("pread", "preadv", "pwrite")], ids=["posix", "windows"])
+def test_threads_read_while_one_writes(tmp_path, monkeypatch, missing):
+    for name in missing:
+        monkeypatch.delattr(os, name, raising=False)
+    file, numbers = TempFile(tmp_path), np.arange(200_000).reshape(200, -1)
 
-    monkeypatch.setattr(os, "pwrite", fail)
+    def read(position):
+        file.read_into(part := np.empty_like(numbers[0]), position)
+        return part
+
+    with ThreadPoolExecutor(4) as threads:
+        reads = [threads.submit(read, file.write(part)) for part in numbers]
+    assert np.array_equal([each.result() for each in reads], numbers)
+    with pytest.raises(OSError, match="ended early"):
+        read(file.n_bytes - 8)
+
+
+def test_a_full_disk_names_the_folder_and_the_remedy(tmp_path, monkeypatch):
+    class FullFile(io.BytesIO):
+        def write(self, content):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: FullFile())
     with pytest.raises(OSError, match=f"in {tmp_path} .No space left.*--cache-dir") as caught:
         DiskCache(Budget.of(cache_dir=tmp_path), [Dataset.from_ids([[1]])])
     assert caught.value.errno == errno.ENOSPC
