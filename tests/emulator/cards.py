@@ -12,6 +12,10 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+class _Memory:
+    """An allocation, which lasts as long as this object."""
+
+
 class Pool:
     """Like CuPy's, it keeps freed blocks, splits them, and can release only wholly free ones."""
 
@@ -31,6 +35,11 @@ class Pool:
             block.used += size
             self.peak_bytes = max(self.peak_bytes, self.used_bytes())
         weakref.finalize(owner, self._free, block, size)
+
+    def malloc(self, size):
+        memory = _Memory()
+        self.allocate(size, memory)
+        return memory
 
     def _add_block(self, size):
         capacity = self._limit or MEMORY_BYTES

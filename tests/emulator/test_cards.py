@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ffm_gpu import FFM, Dataset, Files, backends, write_libffm
+from ffm_gpu import FFM, Dataset, Files, OutOfMemoryError, backends, write_libffm
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.disk_cache import DiskCache, slice_if_needed
 from ffm_gpu.training.fit import FitOptions
@@ -62,6 +62,34 @@ def test_free_memory_is_what_one_array_can_take(new_cards):
     assert backend.free_bytes() == size - size // 4
     cupy.get_default_memory_pool().set_limit(size // 2)
     assert cupy.zeros(backend.free_bytes(), np.uint8).size == size // 4
+
+
+@pytest.mark.parametrize(("reserved", "unused", "expected"), [(0.9, 0.7, 0.7), (0.2, 0.1, 0.8)])
+def test_free_memory_counts_the_pool_of_another_allocator(
+    new_cards, monkeypatch, reserved, unused, expected
+):
+    """It has `reserved` a share of the card, as RMM does, and has `unused` left of that."""
+    cupy, backend, size = import_cupy(), backends.open_backend("cuda"), cards.MEMORY_BYTES
+    _pool, asked = new_cards[0].pool.malloc(int(reserved * size)), []
+
+    def allocate(n_bytes):
+        asked.append(n_bytes)
+        if n_bytes > unused * size:
+            raise MemoryError("std::bad_alloc: out_of_memory: RMM failure")
+
+    monkeypatch.setattr(cupy.cuda, "get_allocator", lambda: allocate)
+    assert (expected - 0.01) * size < backend.free_bytes() <= expected * size + 1
+    assert min(asked) > cupy.cuda.Device().mem_info[0]  # No request could make its pool grow.
+    with pytest.raises(OutOfMemoryError, match="GB free"), backend.activate():
+        allocate(size)
+    with pytest.raises(MemoryError, match=r"^of the host"), backend.activate():
+        raise MemoryError("of the host")
+
+
+def test_free_memory_keeps_to_the_limit_of_the_users_own_pool(new_cards, monkeypatch):
+    (pool := cards.Pool()).set_limit(1000)
+    monkeypatch.setattr(import_cupy().cuda, "get_allocator", lambda: pool.malloc)
+    assert backends.open_backend("cuda").free_bytes() == 1000
 
 
 def test_rows_are_sliced_by_the_memory_of_the_models_card(new_cards, monkeypatch):

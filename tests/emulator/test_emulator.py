@@ -15,7 +15,7 @@ import pytest
 from ffm_gpu.backends.cuda.kernels import pack
 from tests.emulator import arrays, cards, compiler, cupy
 
-POOL_CALLS = ("_bytes", "_blocks", "_limit")
+POOL_CALLS = ("_bytes", "_blocks", "_limit", "malloc")
 KERNELS = """
 struct Pair { float* data; int count; };
 extern "C" __global__ void takes(Pair pair, float* data, int count) {}

@@ -38,6 +38,25 @@ from ffm_gpu.utils.arrays import Array, import_cupy, using_gpu
 from ffm_gpu.utils.hashing import count_half_bits
 
 
+_N_BISECTIONS = 8  # Of 80 GB, they miss 0.3 GB at most.
+
+
+def _find_largest_block(allocate: Callable[[int], object], free: int, total: int) -> int:
+    """Find by trial what an allocator such as RMM's can give, whose pool the driver counts as used.
+
+    It asks only for more than the driver has `free`, so that no trial makes the pool grow.
+    """
+    low, high = free, total
+    for _ in range(_N_BISECTIONS):
+        middle = (low + high) // 2
+        try:
+            allocate(middle)
+            low = middle
+        except (MemoryError, RuntimeError):  # Without any pool, CuPy raises the second.
+            high = middle
+    return low
+
+
 class CudaBackend(Backend):
     dtype: Any = np.float32
     n_threads = 1
@@ -69,21 +88,29 @@ class CudaBackend(Backend):
         with using_gpu(self._index):
             try:
                 yield
-            except self.xp.cuda.memory.OutOfMemoryError as error:
+            except BaseException as error:
+                self._workspace = None  # An interrupted step may have left it uncleared.
+                if not self._is_out_of_memory(error):
+                    raise
                 raise OutOfMemoryError(
                     f"{self.device} has {self.free_bytes() / 1e9:.3g} GB free ({error}); "
                     "use fewer rows at a time, a smaller batch_size or the device 'cpu'."
                 ) from error
-            except BaseException:
-                self._workspace = None  # An interrupted step may have left it uncleared.
-                raise
+
+    def _is_out_of_memory(self, error: BaseException) -> bool:
+        """Tell the card's lack of memory from the host's. RMM has no class of error for it."""
+        is_of_rmm = type(error) is MemoryError and "out_of_memory" in str(error)
+        return is_of_rmm or isinstance(error, self.xp.cuda.memory.OutOfMemoryError)
 
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()
 
     def free_bytes(self) -> int:
         with using_gpu(self._index):
-            pool = self.xp.get_default_memory_pool()
+            allocate = self.xp.cuda.get_allocator()
+            pool = getattr(allocate, "__self__", None)
+            if not isinstance(pool, self.xp.cuda.MemoryPool):
+                return _find_largest_block(allocate, *self.xp.cuda.Device().mem_info)
             pool.free_all_blocks()  # What stays unused lies between arrays, and cannot be joined.
             free, limit = self.xp.cuda.Device().mem_info[0], pool.get_limit()
             return int(max(0, min(free, limit - pool.total_bytes())) if limit else free)
