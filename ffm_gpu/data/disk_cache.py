@@ -1,8 +1,9 @@
 """Where rows lie when they do not fit in memory, or on the device.
 
 `collect` keeps a source's blocks in memory while they fit the budget, and else in a `DiskCache`.
-`slice_if_needed` passes on in blocks what fits the host but not the device. Every `RowSource` gives
-its rows as `blocks()`, so the code above need not know which one it has.
+`slice_if_needed` passes on in blocks what fits the host but not the device, and `upload_if_room`
+puts on a GPU what fits there but not on the host. Every `RowSource` gives its rows as `blocks()`,
+so the code above need not know which one it has.
 """
 
 import os
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,11 +23,12 @@ from ffm_gpu.backends.rows import running_total
 from ffm_gpu.data.blocks import PER_ENTRY, Allocate, Schema, join, name_sources, pop_each
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import PER_ROW, Dataset
-from ffm_gpu.utils.arrays import Array, on_gpu
+from ffm_gpu.utils.arrays import Array, fill_on_gpu, import_cupy, on_gpu
 from ffm_gpu.utils.threads import run_spans
 
 # The rows are renumbered into a copy and get an order; a GPU first needs them as they are.
 _NEED_ON_HOST, _NEED_ON_GPU = 1.5, 2.5
+_GPU_BYTES_PER_ROW = 48  # for the split and the orders, which outweigh a row of few fields
 _FEWEST_BYTES = 2**26  # Asking for the free memory takes longer than a small call.
 
 
@@ -51,6 +54,10 @@ class DiskCache:
 
     def __len__(self) -> int:
         return self.n_rows
+
+    @property
+    def n_bytes(self) -> int:
+        return 0 if self._arrays is None else self._arrays.n_bytes
 
     @property
     def source(self) -> str:
@@ -97,6 +104,16 @@ class DiskCache:
         assert self._arrays is not None
         return self._arrays.read(self._arrays.schema, starts, stops, empty, n_threads)
 
+    def upload(self) -> Dataset:
+        """Put all rows on the current GPU. The host holds only a few small parts at a time."""
+        assert self._arrays is not None
+        allocate = import_cupy().empty
+        whole, arrays = self._arrays.schema.allocate(self.n_rows, self.n_entries, allocate)
+        for name, array in arrays.items():
+            fill_on_gpu(array, partial(self._arrays.fill, name))
+        rows, first_row = whole.rows.with_longest(), self._starts[0].first_row
+        return replace(whole, rows=rows, source=self.source, first_row=first_row)
+
 
 class _ArrayFiles:
     """A file for each array of one schema."""
@@ -134,7 +151,7 @@ class _ArrayFiles:
                 origins, places = by_entry if name in PER_ENTRY else by_row
                 for run in range(first_run, last_run):
                     part = array[places[run] : places[run + 1]]
-                    self._fill(part, name, origins[run])
+                    self.fill(name, part, origins[run])
                     if name == "ends":
                         part += entry_places[run] - firsts[run]
 
@@ -146,10 +163,11 @@ class _ArrayFiles:
         counts = np.zeros(len(rows), dtype=np.int64)
         for place, row in enumerate(rows.tolist()):
             if row:
-                self._fill(counts[place : place + 1], "ends", row - 1)
+                self.fill("ends", counts[place : place + 1], row - 1)
         return counts
 
-    def _fill(self, array: Array, name: str, first_item: int) -> None:
+    def fill(self, name: str, array: Array, first_item: int) -> None:
+        """Read into `array` the items of the file `name`, from `first_item` on."""
         self._files[name].read_into(array, first_item * array.itemsize)
 
 
@@ -178,13 +196,37 @@ def slice_if_needed(
     """`data` in blocks if the device lacks room for it, beside `n_reserved` other bytes."""
     if data.n_bytes < _FEWEST_BYTES or on_gpu(data.rows.features):
         return data
-    need = data.n_bytes * (_NEED_ON_HOST if backend.xp is np else _NEED_ON_GPU)
-    is_short = backend.agree(need + n_reserved > backend.free_bytes())
-    return SlicedDataset(data, Budget.of()) if is_short else data
+    return data if _has_room(backend, data, n_reserved) else SlicedDataset(data, Budget.of())
+
+
+def upload_if_room(cache: DiskCache, backend: Backend, n_reserved: int) -> Dataset | DiskCache:
+    """`cache` as a Dataset on the backend's GPU, if it fits there beside `n_reserved` bytes."""
+    if backend.agree(backend.xp is np) or not _has_room(backend, cache, n_reserved):
+        return cache
+    return cache.upload()
+
+
+def count_needed_bytes(data: Dataset | DiskCache, backend: Backend) -> float:
+    """Count the memory that training on all of `data` at once takes on the backend's device."""
+    if backend.xp is np:
+        return _NEED_ON_HOST * data.n_bytes
+    return _NEED_ON_GPU * data.n_bytes + _GPU_BYTES_PER_ROW * data.n_rows
+
+
+def _has_room(backend: Backend, data: Dataset | DiskCache, n_reserved: int) -> bool:
+    need = count_needed_bytes(data, backend) + n_reserved
+    return not backend.agree(need > backend.free_bytes())
 
 
 RowSource: TypeAlias = Dataset | DiskCache | SlicedDataset
 """Rows that can be gone through any number of times, as `blocks()`."""
+
+
+def count_entries(rows: RowSource) -> int:
+    """Count the entries of all rows, with a grid's padding."""
+    if isinstance(rows, DiskCache):
+        return rows.n_entries
+    return int((rows if isinstance(rows, Dataset) else rows.data).rows.features.size)
 
 
 def collect(blocks: Iterable[Dataset], budget: Budget, n_threads: int = 1) -> RowSource:

@@ -11,7 +11,14 @@ import numpy as np
 from ffm_gpu.backends.base import Backend, Targets
 from ffm_gpu.data.copies import Copies, find_encoded_copies
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.data.disk_cache import RowSource, slice_if_needed
+from ffm_gpu.data.disk_cache import (
+    DiskCache,
+    RowSource,
+    count_entries,
+    count_needed_bytes,
+    slice_if_needed,
+    upload_if_room,
+)
 from ffm_gpu.errors import SettingError
 from ffm_gpu.scoring.inputs import prepare_rows
 from ffm_gpu.state import State
@@ -35,13 +42,27 @@ class TrainingData:
     weight_unit: float  # what the sample weights are divided by
 
     @classmethod
-    def of(cls, rows: RowSource, state: State, backend: Backend) -> "TrainingData":
-        """For `fit`, which scales weights to the mean 1, and streams what does not fit."""
-        if isinstance(rows, Dataset):  # The optimiser's state and early stopping's copy need room.
-            rows = slice_if_needed(rows, backend, n_reserved=2 * int(state.weights.table.nbytes))
+    def of(
+        cls, rows: RowSource, state: State, backend: Backend, earlier: "TrainingData | None" = None
+    ) -> "TrainingData":
+        """For `fit`, which scales weights to the mean 1. Rows stay on the device if they fit.
+
+        They leave room for the rows of an `earlier` call, which have yet to be prepared.
+        """
+        # The optimiser's state and early stopping's copy need room too.
+        n_tables = 1 + max(1, len(state.optimizer.state_names))
+        n_reserved = n_tables * int(state.weights.table.nbytes)
+        if state.optimizer.counts_rows:  # `Rows.with_repeats` sorts three int64 for each entry.
+            n_reserved += 3 * 8 * count_entries(rows)
+        if earlier and isinstance(earlier.rows, Dataset):
+            n_reserved += int(count_needed_bytes(earlier.rows, backend))
+        if isinstance(rows, Dataset):
+            rows = slice_if_needed(rows, backend, n_reserved)
         if isinstance(rows, Dataset):
             rows = rows.with_rows(rows.rows, lambda column: move(column, backend.xp))
-        labels = LabelStats.of(rows, state.loss)
+        labels = LabelStats.of(rows, state.loss)  # A cache can still name the file of a bad one.
+        if isinstance(rows, DiskCache):
+            rows = upload_if_room(rows, backend, n_reserved)
         return cls(rows, labels, labels.mean_weight)
 
     @property

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _UPLOAD_BYTES, _UPLOAD_THREADS = 2**22, 8
 _BLOCK_SIZE, _BLOCKS_PER_THREAD = 2**18, 2
+_GPU_BLOCK_SIZE = 2**24
 
 
 def import_cupy() -> Any:
@@ -106,39 +107,52 @@ def move(array: Array, xp: Any, dtype: Any = None) -> Array:
 
 
 def _upload(array: Array, cupy: Any, dtype: Any) -> Array:
-    """Copy through a few small pinned buffers, each filled by its own thread.
-
-    `cupy.asarray` fills one as large as the array, on one thread, and never frees it.
-    """
+    """Copy in parts. `cupy.asarray` pins room for the whole on the host, and never frees it."""
     resident = cupy.empty(array.shape, dtype=np.dtype(dtype or array.dtype).newbyteorder("="))
-    source, target = array.ravel(), resident.ravel()
-    part_size = _UPLOAD_BYTES // resident.itemsize
+    source = array.ravel()
+
+    def read(buffer: Array, start: int) -> None:
+        buffer[:] = source[start : start + len(buffer)]
+
+    fill_on_gpu(resident.ravel(), read)
+    return resident
+
+
+def fill_on_gpu(target: Array, read: Callable[[Array, int], None]) -> None:
+    """Fill the flat `target` through a few small pinned buffers, each with a thread of its own.
+
+    `read(buffer, start)` puts the elements from `start` on into a buffer.
+    """
+    cupy, part_size = import_cupy(), _UPLOAD_BYTES // target.itemsize
     cupy.cuda.get_current_stream().synchronize()  # Earlier work may still use this memory.
 
     def send(start: int, stop: int) -> None:
-        with using_gpu(resident.device.id):
+        with using_gpu(target.device.id):
             pinned = cupy.cuda.alloc_pinned_memory(_UPLOAD_BYTES)
-            buffer = np.frombuffer(pinned, resident.dtype, part_size)
+            buffer = np.frombuffer(pinned, target.dtype, part_size)
             stream = cupy.cuda.Stream(non_blocking=True)
             for begin in range(start, stop, part_size):
                 size = min(part_size, stop - begin)
-                buffer[:size] = source[begin : begin + size]
+                read(buffer[:size], begin)
                 target[begin : begin + size].set(buffer[:size], stream)
                 stream.synchronize()
 
-    n_parts = -(-source.size // part_size)
-    run_spans(send, source.size, min(_UPLOAD_THREADS, count_threads(None), n_parts))
-    return resident
+    n_parts = max(1, -(-target.size // part_size))
+    run_spans(send, target.size, min(_UPLOAD_THREADS, count_threads(None), n_parts))
 
 
 def map_blocks(function: Callable[[slice], T], array: Array, n_threads: int) -> list[T]:
     """Call `function` on slices that cover the flat `array`, in order.
 
-    On the host they fit the cache, and threads share them. A GPU takes the array whole.
+    On the host they fit the cache, and threads share them. On a GPU they are as large as leaves
+    room for the function's temporaries.
     """
-    if on_gpu(array) or array.size <= _BLOCK_SIZE:
+    size = _GPU_BLOCK_SIZE if on_gpu(array) else _BLOCK_SIZE
+    if array.size <= size:
         return [function(slice(None))]
-    blocks = [slice(start, start + _BLOCK_SIZE) for start in range(0, array.size, _BLOCK_SIZE)]
+    blocks = [slice(start, start + size) for start in range(0, array.size, size)]
+    if on_gpu(array):
+        return [*map(function, blocks)]
     n_threads = max(1, min(n_threads, len(blocks) // _BLOCKS_PER_THREAD))
     spans = run_spans(
         lambda start, stop: [*map(function, blocks[start:stop])], len(blocks), n_threads

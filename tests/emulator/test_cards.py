@@ -7,8 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ffm_gpu import FFM, Dataset, Files, OutOfMemoryError, backends, write_libffm
+from ffm_gpu.backends.cuda import CudaBackend
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.disk_cache import DiskCache, slice_if_needed
+from ffm_gpu.training.data import TrainingData
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.training.growth import grow
 from ffm_gpu.training.loaders import open_reader
@@ -101,6 +103,41 @@ def test_rows_are_sliced_by_the_memory_of_the_models_card(new_cards, monkeypatch
     with cupy.cuda.Device(1):
         _kept = cupy.zeros(cards.MEMORY_BYTES - 1000, np.uint8)
     assert slice_if_needed(data, backend) is not data
+
+
+@pytest.mark.parametrize(
+    ("n_fields", "settings"), [(3, {"loss": "poisson"}), (39, {}), (39, {"optimizer": "sgd"})]
+)
+def test_rows_are_uploaded_only_where_their_fit_has_room(
+    new_cards, monkeypatch, n_fields, settings
+):
+    """Parts of fixed size shrink with the rows. The kernels, which take no memory, do not run."""
+    monkeypatch.setattr("ffm_gpu.utils.arrays._GPU_BLOCK_SIZE", 2000)
+    monkeypatch.setattr("ffm_gpu.data.copies._DEVICE_BYTES", 8000)
+    monkeypatch.setattr("ffm_gpu.training.loop._ROWS_PER_CALL", 200)
+    monkeypatch.setattr("ffm_gpu.training.fit._MOST_ROWS_TO_REFIT", 0)
+    monkeypatch.setattr(CudaBackend, "_train", lambda *arguments: None)
+    monkeypatch.setattr(
+        CudaBackend, "score", lambda self, weights, rows, order: self.xp.zeros(len(order), "f4")
+    )
+    ids = np.random.default_rng(0).integers(10, size=(2000, n_fields)) * 2
+    cache = DiskCache(Budget.of(), [Dataset.from_ids(ids, ids[:, 0] > 9)])
+    model, pool = FFM.for_data(cache, device="cuda", **settings), new_cards[0].pool
+
+    def is_uploaded(limit, earlier=None):
+        pool.set_limit(limit)
+        return TrainingData.of(cache, model.state, model.backend, earlier).buffer_bytes is None
+
+    limit = next(filter(is_uploaded, range(cache.n_bytes, 12 * cache.n_bytes, cache.n_bytes // 4)))
+    pool.peak_bytes = 0
+    model.fit(cache, max_epochs=1)
+    assert 0.65 * limit < pool.peak_bytes <= limit
+
+    pool.set_limit(0)
+    first = TrainingData.of(cache, model.state, model.backend)
+    limit += pool.used_bytes()
+    assert is_uploaded(limit)
+    assert not is_uploaded(limit, earlier=first)
 
 
 def test_streaming_pins_little_more_than_a_shuffle_buffer(emulated_gpu):

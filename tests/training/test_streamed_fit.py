@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ffm_gpu import FFM, DataError, Dataset, Files, read_libffm, write_libffm
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Targets
+from ffm_gpu.backends.cuda import CudaBackend
 from ffm_gpu.data import disk_cache as slices
 from ffm_gpu.data.blocks import join
 from ffm_gpu.data.budget import Budget
@@ -92,6 +93,13 @@ def ragged(n_rows):
     ]
 
 
+@pytest.fixture
+def _full_gpu(monkeypatch):
+    """A GPU with room would take a cache whole."""
+    monkeypatch.setattr(CudaBackend, "free_bytes", lambda self: 0)
+
+
+@pytest.mark.usefixtures("_full_gpu")
 @pytest.mark.parametrize("optimizer", ["adagrad", "sgd"])
 def test_one_batch_of_streamed_rows_is_the_step_on_resident_ones(device, optimizer):
     """With a budget that takes one buffer, only the order within the batch differs."""
@@ -109,6 +117,7 @@ def on(device):
     return {"device": device, "random_state": 0}
 
 
+@pytest.mark.usefixtures("_full_gpu")
 def test_a_streamed_run_is_the_same_on_every_device(device):
     data = cache(click_data(150))
     models = [FFM.for_data(data, **on(each)) for each in (device, "reference")]
@@ -116,6 +125,25 @@ def test_a_streamed_run_is_the_same_on_every_device(device):
         model.fit(data, max_epochs=2)
     assert_same_weights(*(model.get_weights() for model in models), atol=1e-4)
     assert_allclose(models[0].predict(data), models[1].predict(click_data(150)), atol=1e-4)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_cache_that_fits_the_gpu_trains_as_resident_rows(gpu, is_ragged, monkeypatch):
+    parts = ragged(60) if is_ragged else [click_data(60).with_offset(np.arange(60) / 60)]
+    cached = DiskCache(replace(Budget.of(), n_bytes=4000), parts)
+    monkeypatch.setattr("ffm_gpu.utils.arrays._UPLOAD_BYTES", 128)
+    monkeypatch.setattr(slices.TempFile, "read_into", spy(slices.TempFile.read_into, reads := []))
+    monkeypatch.delattr(StreamingLoader, "append")
+    models = []
+    for data, device in ((cached, gpu), (join(parts), "reference")):
+        models.append(FFM(3, 12, loss="squared", batch_size=20, **on(device)))
+        models[-1].fit(data, max_epochs=2)
+    assert_same_weights(*(model.get_weights() for model in models), atol=1e-4)
+
+    # The labels are checked first. Nothing else is read twice, and nothing in large parts.
+    sizes = [array.nbytes for _, array, _ in reads]
+    assert cached.n_bytes < sum(sizes) < 1.6 * cached.n_bytes
+    assert max(sizes) < cached.n_bytes / 8
 
 
 def test_a_share_of_streamed_rows_is_held_out():

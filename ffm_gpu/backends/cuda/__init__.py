@@ -37,7 +37,6 @@ from ffm_gpu.errors import DeviceError, OutOfMemoryError
 from ffm_gpu.utils.arrays import Array, import_cupy, using_gpu
 from ffm_gpu.utils.hashing import count_half_bits
 
-
 _N_BISECTIONS = 8  # Of 80 GB, they miss 0.3 GB at most.
 
 
