@@ -1,6 +1,7 @@
 """The model class, whose weights stay on their device."""
 
 import copy
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ from weakref import ref
 import numpy as np
 
 from ffm_gpu import pickles
-from ffm_gpu.backends import open_backend
+from ffm_gpu.backends import choose_device, open_backend
 from ffm_gpu.backends.base import Backend, Layout, Weights
+from ffm_gpu.backends.work import count_row_work
 from ffm_gpu.data.dataset import Dataset, check_dataset
-from ffm_gpu.data.disk_cache import RowSource, slice_if_needed
+from ffm_gpu.data.disk_cache import RowSource, count_entries, slice_if_needed
 from ffm_gpu.data.files import Data, open_rows, scan_blocks
 from ffm_gpu.data.vocabulary import Vocabulary
 from ffm_gpu.errors import DataError, SettingError
@@ -23,7 +25,7 @@ from ffm_gpu.formats.tensors import LazyTensor
 from ffm_gpu.losses import LossName, SoftmaxLoss
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.optimizers import OptimizerName
-from ffm_gpu.params import MAX_FEATURES, Settings, Stopping, check_integer
+from ffm_gpu.params import DEFAULT_N_FACTORS, MAX_FEATURES, Settings, Stopping, check_integer
 from ffm_gpu.scoring.catalogues import Catalogues
 from ffm_gpu.scoring.inputs import score_block
 from ffm_gpu.state import Epoch, State, check_memory
@@ -32,13 +34,15 @@ from ffm_gpu.training.callbacks import EpochFunction, OnStart, make_callbacks
 from ffm_gpu.training.checkpoint import make_checkpoint_file
 from ffm_gpu.training.fit import FitOptions, fit, take_step
 from ffm_gpu.training.targets import count_classes
-from ffm_gpu.utils.arrays import Array, move, namespace
+from ffm_gpu.utils.arrays import Array, move, namespace, on_gpu
 from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.hashing import Purpose, derive_key
 from ffm_gpu.utils.threads import count_threads
 
 if TYPE_CHECKING:
     from ffm_gpu.scoring.ranking import Ranking
+
+_LIKELY_EPOCHS = 10  # of a fit that stops early
 
 
 class DeviceOptions(NamedTuple):
@@ -77,7 +81,8 @@ class FFM:
     batch_size : int or "auto", default="auto"
         Rows per step. "auto" grows with the data, up to 65,536; a GPU needs thousands.
     device : {"auto", "cuda", "cuda:N", "cpu", "reference"}, default="auto"
-        "auto" takes a GPU that works, or else the CPU. "reference" is the slow float64 oracle.
+        "auto" takes a GPU that works and has room, or else the CPU. With `for_data` it stays on the
+        CPU until a fit is large enough to gain. "reference" is the slow float64 oracle.
     n_jobs : int, optional
         CPU threads; all cores by default.
     random_state : int, optional
@@ -165,13 +170,28 @@ class FFM:
         self._create_weights()
 
     def _create_weights(self) -> None:
-        self.backend = backend = open_backend(*self.device_options)
+        options = self.device_options._replace(device=self._choose_device())
+        self.backend = backend = open_backend(*options)
         weights, key = self.state.weights, derive_key(self.state.seed, Purpose.START)
         with backend.activate():
             check_memory(backend, weights.layout, 1, "The model")
             weights.table = backend.zeros(weights.layout.shape)
             backend.randomize(weights, key, *self.settings.start_range(self.n_factors))
             backend.synchronize()
+
+    def _choose_device(self, work: float = math.inf, stops_early: bool = False) -> str:
+        """Resolve "auto" for training, which keeps a copy of the best weights if it stops early."""
+        n_tables = 1 + len(self.state.optimizer.state_names) + stops_early
+        n_bytes = 4 * n_tables * math.prod(self.state.weights.layout.shape)
+        return choose_device(self.device_options.device, work, n_bytes=n_bytes)
+
+    def _move_to_gpu_if_faster(self, rows: RowSource, n_epochs: int | None) -> None:
+        """Under "auto", leave the CPU for good once a fit is large enough."""
+        if self.device_options.device == "auto" and self.backend.device == "cpu":
+            work = _count_work(rows, self.state.weights.layout, self.state.n_scores, n_epochs)
+            if self._choose_device(work, stops_early=n_epochs is None) != "cpu":
+                place = partial(model_file.place_state, self.state)
+                vars(self).update(vars(FFM.from_state(place, self.device_options)))
 
     @classmethod
     def for_data(cls, data: Data, **settings: Any) -> "FFM":
@@ -180,18 +200,29 @@ class FFM:
         It ignores entries with any other id. `settings` are the other parameters of `FFM`.
         """
         rows = open_rows(data, settings.get("n_jobs"), settings.get("field_aware", True))
-        return cls._for_rows(rows, settings)
+        is_auto = settings.get("device", "auto") == "auto"
+        return cls._for_rows(rows, settings, may_start_on_cpu=is_auto)
 
     @classmethod
-    def _for_rows(cls, data: RowSource, settings: dict[str, Any]) -> Self:
+    def _for_rows(
+        cls, data: RowSource, settings: dict[str, Any], may_start_on_cpu: bool = False
+    ) -> Self:
         vocabulary = Vocabulary.of_blocks(data.blocks(), count_threads(settings.get("n_jobs")))
         if len(vocabulary.features) == 0:
             missing = "entries" if data.n_rows else "rows"
             raise DataError(f"{data.source} has no {missing}; training needs at least one.")
         if settings.get("loss") == SoftmaxLoss.name and settings.get("n_classes") is None:
             settings = settings | {"n_classes": count_classes(data)}
-        model = cls(len(vocabulary.fields), len(vocabulary.features), **settings)
+        sizes = len(vocabulary.fields), len(vocabulary.features)
+        if may_start_on_cpu:
+            n_factors = settings.get("n_factors", DEFAULT_N_FACTORS)
+            layout = Layout.checked(*sizes, n_factors, settings.get("field_aware", True))
+            if choose_device("auto", _count_work(data, layout)) == "cpu":
+                settings = settings | {"device": "cpu"}
+        model = cls(*sizes, **settings)
         model.state.vocabulary = vocabulary
+        if may_start_on_cpu:  # A later fit may be larger.
+            model.device_options = model.device_options._replace(device="auto")
         return model
 
     @staticmethod
@@ -421,6 +452,7 @@ class FFM:
             open_rows(data, *reading),
             None if eval_set is None else open_rows(eval_set, *reading),
         )
+        self._move_to_gpu_if_faster(train, options.stopping.n_epochs)
         adopt = OnStart(partial(setattr, self, "state"))
         options = replace(options, callbacks=(adopt, *options.callbacks))
         with self.backend.activate():
@@ -490,6 +522,15 @@ class FFM:
                 scores = finish(score_block(self.state, self.backend, block))
                 parts.append(move(scores, namespace(block.rows.features)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _count_work(
+    rows: RowSource, layout: Layout, n_scores: int = 1, n_epochs: int | None = None
+) -> float:
+    """Count the work of a fit. Rows that lie on a GPU count as endless, so that they stay there."""
+    if isinstance(rows, Dataset) and on_gpu(rows.rows.features):
+        return math.inf
+    return (n_epochs or _LIKELY_EPOCHS) * count_row_work(count_entries(rows), layout, n_scores)
 
 
 def _with_offset(data: Data, offset: Any) -> Data:

@@ -97,7 +97,7 @@ def measure_small_data() -> dict[str, Any]:
     figures = {}
     for name, n_rows in ({"rows-1000": 20} if REHEARSAL else cases).items():
         data = WORKLOADS[name].split(n_rows)[0]
-        figures[name] = {device: _time_small_fit(data, device) for device in ("auto", "cpu")}
+        figures[name] = {each: _time_small_fit(data, each) for each in ("auto", "cuda", "cpu")}
     return figures
 
 

@@ -23,6 +23,8 @@ from ffm_gpu.backends.work import is_faster_on_gpu
 from ffm_gpu.errors import DeviceError, SettingError
 from ffm_gpu.utils.threads import count_threads
 
+_SURE_TO_FIT = 2**26  # Asking for the free memory takes longer than making so small a model.
+
 
 def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = False) -> Backend:
     """Open "auto", "cuda", "cuda:N", "cpu" or "reference". Only "auto" falls back."""
@@ -42,17 +44,29 @@ def open_backend(device: str, n_jobs: int | None = None, deterministic: bool = F
 
 
 def choose_device(
-    device: str, work: float = math.inf, *, n_shapes: int = 1, n_launches: float = 0
+    device: str,
+    work: float = math.inf,
+    *,
+    n_shapes: int = 1,
+    n_launches: float = 0,
+    n_bytes: int = 0,
 ) -> str:
     """Resolve "auto" to "cuda" if a GPU works and is likely to end sooner, and else to "cpu".
 
     Any other name is given back. Small `work` (see `work.py`) does not even import CuPy.
     `n_shapes` counts the pairs of a number of fields and of factors, which each compile kernels.
     `n_launches` counts array operations, where they are many enough to set the pace.
+    A GPU that has less than `n_bytes` free is passed over, with a warning.
     """
     if device != "auto":
         return device
-    return "cuda" if is_faster_on_gpu(work, n_shapes, n_launches) and _has_working_gpu() else "cpu"
+    if not (is_faster_on_gpu(work, n_shapes, n_launches) and _has_working_gpu()):
+        return "cpu"
+    if n_bytes > _SURE_TO_FIT and n_bytes > (free := open_backend("cuda").free_bytes()):
+        reason = f"Training needs {n_bytes / 1e9:,.2f} GB; the GPU has {free / 1e9:,.2f} GB free."
+        warnings.warn(f"Using the CPU. {reason}", RuntimeWarning, stacklevel=2)
+        return "cpu"
+    return "cuda"
 
 
 @cache
