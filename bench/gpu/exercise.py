@@ -6,6 +6,7 @@ from dataclasses import replace
 from bench.gpu.tools import REHEARSAL, on_device
 from bench.workloads import WORKLOADS
 from ffm_gpu import FFM
+from ffm_gpu.backends import open_backend
 from ffm_gpu.utils.arrays import import_cupy
 
 
@@ -28,6 +29,11 @@ def run_small_cases() -> None:
             }
             model = FFM.for_data(data, device="cuda", deterministic=deterministic, **settings)
             model.fit(data, n_epochs=1, eval_set=data)
+    backend = open_backend("cuda")
+    for shape in (70, 17), (3, 600):  # A product of several tiles, and one of several runs.
+        matrix = backend.xp.ones(shape, dtype=backend.dtype)
+        backend.matmul(matrix, matrix.T)
+        backend.matmul(matrix.T, matrix)
 
 
 def run_one_batch() -> None:
