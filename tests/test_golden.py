@@ -48,6 +48,18 @@ def test_an_estimator_keeps_its_names_and_metadata(read):
     assert model.training_info_["metadata"] == {"note": "golden"}
 
 
+def test_a_pickled_classifier_keeps_its_times_its_join_and_its_search():
+    objects = pickle.loads(gzip.decompress((GOLDEN / "classifier_0_3.pkl.gz").read_bytes()))
+    model, recorded = (
+        objects["classifier"],
+        json.loads((GOLDEN / "classifier_0_3.json").read_text()),
+    )
+    for rows in (recorded["table"], objects["encoded"]):
+        assert_allclose(model.predict_proba(rows)[:, 1], recorded["predictions"], rtol=1e-5)
+    assert (len(model.trials_), model.best_params_["joins"]) == (3, [("site", "ad")])
+    assert model.encoder_.columns["seen"].zone == "UTC"
+
+
 def test_an_ffm_trains_on_as_recorded(read):
     model, recorded = read("format_3")
     model.train_step(data := Dataset.from_rows(recorded["rows"], recorded["labels"]))
