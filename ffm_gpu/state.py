@@ -91,6 +91,7 @@ class State:
     is_seeded: bool = True  # False where the seed was drawn, so that a checkpoint's may replace it
     origin: Origin | None = None  # of the fit with a checkpoint that has yet to end
     column_names: Sequence[str | int] = ()  # by field, of a Dask DataFrame that it was trained on
+    encoder_id: str | None = None  # of an estimator's encoder; see `Dataset.encoder_id`
     history: list[Epoch] = field(default_factory=list)  # of the last fit
     best_epoch: int | None = None
     training_info: dict[str, Any] = field(default_factory=dict)  # See `FFM.training_info`.

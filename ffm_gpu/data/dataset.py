@@ -42,6 +42,9 @@ class Dataset:
         The number that error messages give the first row.
     offset : array of shape (n_rows,), or None
         What is added to each row's raw score. `with_offset` sets it.
+    encoder_id : str or None
+        The fingerprint of the encoder that made these rows, if one did. Another encoder's model
+        refuses them.
     """
 
     rows: Rows
@@ -50,6 +53,7 @@ class Dataset:
     source: str = "data"
     first_row: int = 0
     offset: Array | None = None
+    encoder_id: str | None = None
 
     @classmethod
     def from_rows(
@@ -237,6 +241,15 @@ def check_dataset(data: object) -> Dataset:
             "Dataset.from_csr, Dataset.from_rows or read_libffm."
         )
     return data
+
+
+def check_encoder(data: object, encoder_id: str | None) -> None:
+    """Refuse a Dataset that another encoder made, since its features stand for other values."""
+    if encoder_id and isinstance(data, Dataset) and data.encoder_id not in (None, encoder_id):
+        raise DataError(
+            f"{data.source} was encoded for another model, or for this one before an update "
+            "changed its features; encode the table again with this model."
+        )
 
 
 def _numbers(source: Any, name: str) -> Array:
