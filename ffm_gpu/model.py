@@ -13,7 +13,7 @@ import numpy as np
 from ffm_gpu import pickles
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Backend, Layout, Weights
-from ffm_gpu.data.dataset import Dataset, check_dataset
+from ffm_gpu.data.dataset import Dataset, check_dataset, check_encoder
 from ffm_gpu.data.disk_cache import RowSource, slice_if_needed
 from ffm_gpu.data.files import Data, open_rows, scan_blocks
 from ffm_gpu.data.vocabulary import Vocabulary
@@ -229,6 +229,7 @@ class FFM:
             "origin": state.origin and model_file.write_origin(state.origin),
             "history": [tuple(epoch) for epoch in state.history],
             "best_epoch": state.best_epoch,
+            "encoder_id": state.encoder_id,
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
@@ -239,6 +240,7 @@ class FFM:
             model_file.unpack_state(pickled["header"], pickled["tensors"]),
             history=[Epoch(*line) for line in pickled["history"]],
             origin=pickled["origin"] and model_file.read_origin(pickled["origin"]),
+            encoder_id=pickled.get("encoder_id"),
             **{name: pickled[name] for name in kept},
         )
         options = DeviceOptions(*pickled["device_options"])
@@ -307,11 +309,11 @@ class FFM:
 
         It includes a Dataset's offset, or the `offset` that is given in its place.
         """
-        return self._score(_with_offset(data, offset), lambda raw: raw)
+        return self._score(self._check_rows(data, offset), lambda raw: raw)
 
     def predict(self, data: Data, *, offset: Any = None) -> Array:
         """Like `raw`, but with probabilities in place of logits, and means in place of logs."""
-        return self._score(_with_offset(data, offset), self.state.loss.predict)
+        return self._score(self._check_rows(data, offset), self.state.loss.predict)
 
     def rank(
         self,
@@ -346,7 +348,7 @@ class FFM:
         self.require_weights()
         with self.backend.activate():
             self._prepared = None
-            loss = take_step(self.state, self.backend, check_dataset(data))
+            loss = take_step(self.state, self.backend, check_dataset(self._check_rows(data)))
             growth.note_step(self.state, data)
             return loss
 
@@ -410,7 +412,8 @@ class FFM:
             reports += make_callbacks([callback], verbose=False)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         options = FitOptions(stopping, tuple(reports), file, grow, eval_metric=eval_metric)
-        self.run_fit(data, eval_set, options)
+        check_encoder(eval_set, self.state.encoder_id)
+        self.run_fit(self._check_rows(data), eval_set, options)
         return self.history[-1].train_loss
 
     def run_fit(self, data: Data, eval_set: Data | None, options: FitOptions) -> None:
@@ -491,6 +494,7 @@ class FFM:
                 parts.append(move(scores, namespace(block.rows.features)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-
-def _with_offset(data: Data, offset: Any) -> Data:
-    return data if offset is None else check_dataset(data).with_offset(offset)
+    def _check_rows(self, data: Data, offset: Any = None) -> Data:
+        """The user's rows with any offset, unless another encoder than the model's made them."""
+        check_encoder(data, self.state.encoder_id)
+        return data if offset is None else check_dataset(data).with_offset(offset)

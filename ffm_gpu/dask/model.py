@@ -170,7 +170,8 @@ class ShardedFFM(FFM):
         """Take what the workers report, with views of their tables."""
         layout, names = report.weights.layout, report.weights.tables
         weights = view_weights(layout, names, self.backend.dtype, self.group.read)
-        vars(self.state).update(vars(report), weights=weights, vocabulary=self.state.vocabulary)
+        own = {"vocabulary": self.state.vocabulary, "encoder_id": self.state.encoder_id}
+        vars(self.state).update(vars(report), weights=weights, **own)
 
     def _grow(self, data: RowSender, options: FitOptions) -> tuple[State, WorkerGroup]:
         """A larger model gets a group of its own, so that bad input leaves this one whole."""

@@ -26,6 +26,7 @@ from ffm_gpu.encoding.roles import Role
 from ffm_gpu.encoding.times import JANUARY_1970, SECONDS_PER_DAY, UNITS, Times
 from ffm_gpu.encoding.values import Kind, Values, integer_keys
 from ffm_gpu.utils.arrays import Array, first
+from ffm_gpu.utils.fingerprints import fingerprint
 from ffm_gpu.utils.jit import compiled
 
 # Of a vector's length, to scale its entries. At unit length, -0.5, it learns far too slowly.
@@ -77,6 +78,13 @@ class Column:
     def vector_entry_value(self) -> float:
         """Of a number that lies one standard deviation above its mean."""
         return float(len(self.means) ** _VECTOR_POWER)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that decides a cell's entries."""
+        reading = self.role, self.format or "", self.zone or "", *self.fields
+        numbers = np.array([self.verbatim, self.keeps_whole, *self.means, *self.scales], float)
+        return fingerprint(*reading, numbers, *(f.fingerprint for f in self.fields.values()))
 
     def encode(
         self, given: pa.Array | pa.ChunkedArray, masking: Masking | None = None

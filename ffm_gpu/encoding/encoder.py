@@ -31,6 +31,7 @@ from ffm_gpu.encoding.roles import Reading
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.params import MAX_FEATURES, MAX_FIELDS, check_integer
 from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.fingerprints import fingerprint
 
 _SPAN_ROWS = 50_000  # So many rows' arrays stay in the cache, and bound the working memory.
 _MIN_ROWS_TO_WARN = 50
@@ -160,6 +161,16 @@ class Encoder:
     @property
     def n_features(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest that two encoders share if they give every row the same entries."""
+        parts: list[Any] = [name + column.fingerprint for name, column in self.columns.items()]
+        if self.joins:
+            parts += self.joins.parts, *(f.fingerprint for f in self.joins.fields.values())
+        if self.crosses:
+            parts.append(self.crosses.splits)
+        return fingerprint(*parts)
 
     def list_roles(self) -> dict[str, str | Column]:
         """The `roles` with which another `Encoder` reads every cell as this one does.
@@ -348,7 +359,7 @@ class Encoder:
                 warnings.warn(message, stacklevel=3)
             rows, block_counts = self._encode(table, masking and masking._replace(n_earlier=n_rows))
             counts, n_rows, source = counts + block_counts, n_rows + len(rows), table.source
-            yield block.to_dataset(rows, source)
+            yield replace(block.to_dataset(rows, source), encoder_id=self.fingerprint)
         if masking:
             fitting.check_unchanged(masking.n_rows, n_rows)
         elif n_rows >= _MIN_ROWS_TO_WARN:

@@ -15,6 +15,7 @@ from ffm_gpu.encoding.lookup import ABSENT, KeySet, count_at_most, group
 from ffm_gpu.encoding.names import NO_NAMES, NameKind, Names, read_numbers
 from ffm_gpu.encoding.values import EXACT_FLOATS, Values, mix
 from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.fingerprints import fingerprint
 from ffm_gpu.utils.jit import compiled, inlined
 
 RARE = 0
@@ -154,6 +155,12 @@ class Field:
     @property
     def standardizes(self) -> bool:
         return self.method == "value"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that decides a value's entries. Counts and names have no part in it."""
+        numbers = np.array(get_struct_items(self), float)
+        return fingerprint(self.known.fingerprint, self.edges, self.coarse_edges, numbers)
 
     def encode(self, values: Values, masking: Masking | None = None) -> Entries:
         """The entries of these values. Training rows come with a `masking`."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.fingerprints import fingerprint
 from ffm_gpu.utils.jit import compiled, inlined
 
 ABSENT = -1
@@ -28,6 +29,10 @@ class KeySet:
 
     def has(self, wanted: Array) -> Array:
         return self.find(wanted) != ABSENT
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.keys)
 
     @cached_property
     def _index(self) -> tuple[Array, np.uint64]:

@@ -140,6 +140,7 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
 
         def on_start(state: State) -> None:
             started.append(pipeline)
+            pipeline.bind_encoder()
             call.on_start(pipeline)
 
         options = FitOptions(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.data.dataset import Dataset, check_dataset
+from ffm_gpu.data.dataset import Dataset, check_dataset, check_encoder
 from ffm_gpu.data.files import Files, TextFormat, as_files
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
@@ -99,6 +99,11 @@ class Pipeline:
         """What corrects a logit for negative sampling."""
         return math.log(self.params.negative_sampling_rate)
 
+    def bind_encoder(self) -> "Pipeline":
+        """Make the model refuse any other encoder's rows. Call it once its features are these."""
+        self.model.state.encoder_id = self.encoder.fingerprint if self.encoder else None
+        return self
+
     def describe_output(self, raw: bool = False) -> str:
         label = f"column {self.label}" if self.label.isdigit() else self.label
         if self.classes is None:
@@ -132,6 +137,7 @@ class Pipeline:
         """
         encoder = self.encoder or self.field_map
         if encoder is None or isinstance(rows, Dataset):
+            check_encoder(rows, self.model.state.encoder_id)
             return check_dataset(rows).with_offset(offset)
         offset = self.choose_offset(rows, offset)
         table = self.encoder.match(rows, owner) if self.encoder else rows
@@ -262,6 +268,7 @@ class Pipeline:
         if "encoder" in header:
             n_jobs = model.device_options.n_jobs
             pipeline.encoder = Encoder.unpack(header["encoder"], tensors, n_jobs)
+            pipeline.bind_encoder()
         else:
             pipeline.field_map = sparse.FieldMap(tensors["column_fields"])
             saved["fields"] = pipeline.field_map.fields

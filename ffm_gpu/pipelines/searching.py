@@ -83,7 +83,7 @@ class Search:
                 if self.checkpoint and trials.has_best and not trials.is_resuming:
                     self._save(trials, call)
                 if fit := trials.peek():
-                    self._call.on_interrupt(self._to_pipeline(fit, trials))
+                    self._call.on_interrupt(self._to_pipeline(fit, trials).bind_encoder())
                 raise
         self._is_fallback_whole = sample.share == 1
         return self._note(SearchResult(best_params, trials.log), call)
@@ -101,7 +101,7 @@ class Search:
                 must_catch_up = self._is_fallback_whole and not self.checkpoint
                 n_needed = (fallback.model.best_epoch or 0) if must_catch_up else 1
                 if not started or len(started[0].model.history) < n_needed:
-                    self._call.on_interrupt(fallback)
+                    self._call.on_interrupt(fallback.bind_encoder())
             raise
 
     def _to_pipeline(self, fit: Fit, trials: Trials) -> Pipeline:
