@@ -58,6 +58,7 @@ def test_a_pickled_classifier_keeps_its_times_its_join_and_its_search():
         assert_allclose(model.predict_proba(rows)[:, 1], recorded["predictions"], rtol=1e-5)
     assert (len(model.trials_), model.best_params_["joins"]) == (3, [("site", "ad")])
     assert model.encoder_.columns["seen"].zone == "UTC"
+    assert model.encoder_.fingerprint == "d645d6442615728d"  # Pickled rows hold it.
 
 
 def test_an_ffm_trains_on_as_recorded(read):

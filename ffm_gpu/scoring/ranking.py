@@ -13,7 +13,7 @@ from ffm_gpu.backends.base import Backend
 from ffm_gpu.backends.classes import score_classes
 from ffm_gpu.backends.cpu.serving import EncodedRow, Server
 from ffm_gpu.backends.rows import Rows, arrange
-from ffm_gpu.data.dataset import Dataset
+from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.data.vocabulary import IdIndex
 from ffm_gpu.errors import DataError
 from ffm_gpu.params import check_integer
@@ -154,6 +154,8 @@ def rank(
     catalogues: Catalogues,
 ) -> Ranking:
     """`FFM.rank`, in the backend's context."""
+    for rows in (context, given):
+        check_encoder(rows, state.encoder_id)
     context, number = read_row(context, "context"), find_class(state, label)
     candidates = Candidates.of(given, context)
     if backend.device == "cpu":

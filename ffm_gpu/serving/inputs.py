@@ -1,14 +1,14 @@
 """Encode the raw inputs of a `Scorer`: a row in any form, or a context and its candidates."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from ffm_gpu.backends.cpu.serving import EncodedRow
 from ffm_gpu.backends.rows import PADDING, Rows, running_total
-from ffm_gpu.data.dataset import Dataset
+from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.data.table import Table, is_container, match_names
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.crosses import append_crosses
@@ -41,6 +41,10 @@ class InputEncoder:
             key_starts = running_total(np.array([len(f.known) for f in joins.fields.values()]))
             keys = tensors["join_keys"]
             self._join_tables = joins.parts, joins.codes, keys, key_starts, joins.entry_values
+
+    @cached_property
+    def encoder_id(self) -> str:
+        return self.encoder.fingerprint
 
     def encode_row(self, row: Any) -> EncodedRow:
         """Take any form of a whole row. Entries stay as they are."""
@@ -130,7 +134,10 @@ class InputEncoder:
 
         Ids would look just like a flat row, so a file with an encoder takes none.
         """
-        if isinstance(row, Mapping | Dataset) or self._are_entries(row, is_whole):
+        if isinstance(row, Dataset):
+            check_encoder(row, self.encoder_id)
+            return row
+        if isinstance(row, Mapping) or self._are_entries(row, is_whole):
             return row
         if isinstance(row, np.void) and row.dtype.names:
             row = np.atleast_1d(row)

@@ -1,5 +1,6 @@
 """Encode the raw inputs of a `Scorer` on a recommender's file, as `InputEncoder` does on others."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ffm_gpu.recommending.inputs import open_ids, open_table, read_ids
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import join_rows
 from ffm_gpu.scoring.ranking import Candidates, check_one_row, to_encoded_row
+from ffm_gpu.utils.fingerprints import fingerprint
 
 
 class RecommenderInputs:
@@ -20,6 +22,14 @@ class RecommenderInputs:
 
     def __init__(self, retriever: Retriever) -> None:
         self._retriever, self._sides = retriever, retriever.sides
+
+    @cached_property
+    def encoder_id(self) -> str:
+        """A digest of all that decides an item's entries."""
+        items = self._sides.items
+        columns = items.columns.encoder.fingerprint if items.columns.encoder else ""
+        entries = items.entries.arrays.values()
+        return fingerprint([self._sides.first_item_feature], items.keys, *entries, columns)
 
     def encode_row(self, row: Any) -> EncodedRow:
         data = self.encode_rows(open_table(row, "record"))

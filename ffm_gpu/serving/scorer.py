@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ffm_gpu.backends.cpu.serving import EncodedRow
-from ffm_gpu.data.dataset import Dataset
+from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.errors import DataError, ModelFileError
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Attachment, map_model
@@ -181,6 +181,7 @@ class Scorer:
         """
         offset = self._choose_offset(offset, rows, "rows")
         with self._file.reading():
+            self._check_encoder(rows)
             if self._inputs and not isinstance(rows, Dataset):
                 rows = self._inputs.encode_rows(rows)
             candidates = self._read_candidates(rows, NO_ENTRIES, "rows")
@@ -219,6 +220,7 @@ class Scorer:
         if offset is not None or self._offset_column:
             offset = self._choose_offset(offset, candidates, "candidates")
         with self._file.reading():
+            self._check_encoder(candidates)
             if self._inputs:
                 context, candidates = self._inputs.encode_for_ranking(context, candidates)
             else:
@@ -244,11 +246,18 @@ class Scorer:
             return self._retriever.recommend(users, top_k, context, items, exclude, exclude_seen)
 
     def encode(self, candidates: Any) -> Dataset:
-        """Encode a table with some of the model's columns once, for many calls of `rank`."""
+        """Encode a table with some of the model's columns once, for many calls of `rank`.
+
+        A model with another encoder, as after an update, refuses the result.
+        """
         with self._file.reading():
             inputs = self._inputs or self._refuse_raw_values("candidates")
-            data = inputs.encode_candidates(candidates)
+            data = replace(inputs.encode_candidates(candidates), encoder_id=inputs.encoder_id)
         return data.with_offset(self._choose_offset(None, candidates, "candidates"))
+
+    def _check_encoder(self, rows: Any) -> None:
+        if self._inputs and isinstance(rows, Dataset):  # Only then need the keys be read.
+            check_encoder(rows, self._inputs.encoder_id)
 
     def _score_classes(self, row: EncodedRow, offset: float | None) -> Array:
         if offset is not None:

@@ -54,6 +54,18 @@ def test_counts_and_offsets_train_as_they_do_alone(client, name):
     assert_allclose(sharded.predict(client, model, frame), alone.predict(rows), atol=1e-4)
 
 
+def test_rows_from_before_an_update_are_refused(client, fit):
+    table, labels = visits(100)
+    model = fit(FFMClassifier(**SETTINGS), table.assign(click=labels), 1)
+    stale = model.encode(table)
+    fit(model, table.assign(click=labels, site="blog"), 1, grow=True, gather=False)
+    with model.model_:
+        for each in (model, model.model_):
+            with pytest.raises(DataError, match="encoded for another model"):
+                sharded.predict(client, each, stale)
+        assert len(sharded.predict(client, model, model.encode(table))) == len(table)
+
+
 def test_several_classes_are_refused(client):
     case = CASES["softmax"]
     rows = case.draw(60)
