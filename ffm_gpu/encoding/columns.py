@@ -163,7 +163,12 @@ class Column:
         return self.format in UNITS and (day is None or day.lowest * SECONDS_PER_DAY > JANUARY_1970)
 
     def _read_times(self, cells: pa.Array) -> Times:
-        times = Times.of(cells, self.zone, self.format)
+        try:
+            times = Times.of(cells, self.zone, self.format)
+        except CellError as error:
+            if error.row:  # It may differ only from earlier rows, which differ from training.
+                self._read_times(cells[: error.row])
+            raise
         if times.missing.all():
             return times
         row = first(~times.missing)
