@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from difflib import get_close_matches
 from enum import Enum
 from itertools import accumulate
@@ -104,6 +105,11 @@ class Table:
             if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
                 raise DataError(
                     f"{source} column {name!r} is a single value; put one record in a list."
+                )
+            if getattr(column, "ndim", 1) == 0:
+                raise DataError(
+                    f"{source} column {name!r} is an array with no dimensions; pass its item() "
+                    "in a record, or a list of values in a table."
                 )
             lengths.add(len(column))
         if len(lengths) > 1:
@@ -270,7 +276,8 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1]:
         items = arrow.whole(as_cells(np.asanyarray(column).reshape(-1)))
         return pa.FixedSizeListArray.from_arrays(items, column.shape[1])
-    if getattr(getattr(column, "dtype", None), "kind", None) == "c":
+    dtype = getattr(column, "dtype", None)
+    if getattr(dtype, "kind", None) == "c":
         raise CellError("Complex data not supported; split it into two columns")
     if isinstance(column, Mapping | Set):
         raise CellError(f"it is a {type(column).__name__}; pass its values as a list")
@@ -279,7 +286,7 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
             return as_cells(column.to_list())
         if "Int128" in str(column.dtype):
             return _read_long_integers(column)
-    if isinstance(column, list | tuple) or isinstance(getattr(column, "dtype", None), ObjectDType):
+    if has_objects := isinstance(column, list | tuple) or isinstance(dtype, ObjectDType):
         with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
             if _holds_pairs(column):
                 return _read_pairs(column)
@@ -302,7 +309,15 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
     kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
     if getattr(kind, "extension_name", "").startswith("pandas."):  # intervals and periods
         return as_cells(column.astype(str))
+    if has_objects and pa.types.is_timestamp(kind) and _mixes_zones(column):
+        return as_cells([*map(str, column)])
     return cells
+
+
+def _mixes_zones(column: Iterable[Any]) -> bool:
+    """Whether only some times have a zone. Arrow would read them all as it does the first."""
+    times = (cell for cell in column if isinstance(cell, datetime) and cell == cell)  # not NaT
+    return len({time.tzinfo is None for time in times}) > 1
 
 
 def _holds_pairs(column: Iterable[Any]) -> bool:

@@ -1,6 +1,7 @@
 """A table in the place of a record, and containers in the place of a value."""
 
 from collections import deque
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
@@ -107,3 +108,26 @@ def test_the_index_of_a_dict_of_dicts_is_not_scored(served):
     for call in (scorer.predict, scorer.predict_many):
         with pytest.raises(DataError, match="column 'site': it is a dict; pass its values"):
             call(FRAME[:1].to_dict())
+
+
+def test_an_array_with_no_dimensions_is_refused_by_its_column(served):
+    model, scorer = served
+    cell = np.array("news")
+    for call in (
+        lambda: scorer.rank({"site": cell}, FRAME[["price", "tags"]]),
+        lambda: scorer.rank({"tags": ["a"], "site": cell}, FRAME[["price"]]),
+        lambda: model.predict({"site": cell, "price": [1], "tags": [["a"]]}),
+    ):
+        with pytest.raises(DataError, match=r"column 'site' is an array with no dim.*item\(\)"):
+            call()
+
+
+@pytest.mark.parametrize("form", [str, datetime.fromisoformat, pd.Timestamp])
+@pytest.mark.parametrize(("usual", "odd"), [("Z", ""), ("", "Z")])
+def test_of_mixed_zones_the_row_that_differs_from_training_is_named(tmp_path, form, usual, odd):
+    times = [f"2024-01-0{1 + row % 9}T10:00{usual}" for row in range(len(FRAME))]
+    _, scorer = serve({"seen": times}, tmp_path)
+    for row in range(3):
+        zones = [odd if place == row else usual for place in range(3)]
+        with pytest.raises(DataError, match=f"row {row}, column 'seen'.* time zone"):
+            scorer.predict_many([{"seen": form(f"2024-01-02T10:00{zone}")} for zone in zones])
