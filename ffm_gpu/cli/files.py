@@ -2,13 +2,14 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ffm_gpu.cli.output import is_own_parquet, print_header
 from ffm_gpu.data.compression import UnpackError, open_unpacked
-from ffm_gpu.data.files import Files
+from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.errors import DataError, ModelFileError, SettingError
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.utils.atomic import check_writable, is_replaced
@@ -47,8 +48,8 @@ def _is_table(path: str) -> bool:
     return not _TABLE_SUFFIXES.isdisjoint(Path(path.lower()).suffixes[-2:])
 
 
-def claim_output(path: str, *inputs: str | None, is_model: bool, header: bytes = b"") -> None:
-    """Refuse to replace an input, or a file of another kind. Predictions may have this `header`.
+def claim_output(path: str, *inputs: str | None, is_model: bool, names: Sequence[str] = ()) -> None:
+    """Refuse to replace an input, or a file of another kind. Predictions may have these columns.
 
     Arguments get swapped, and a pattern leaves its last file where the output was forgotten.
     """
@@ -58,7 +59,7 @@ def claim_output(path: str, *inputs: str | None, is_model: bool, header: bytes =
     if Path(path).resolve() in [Path(name).resolve() for name in inputs if name]:
         raise SettingError(f"{path} is an input and would be overwritten; name another output.")
     is_filled = Path(path).is_file() and Path(path).stat().st_size > 0
-    if is_filled and not (_holds_model(path) if is_model else _holds_predictions(path, header)):
+    if is_filled and not (_holds_model(path) if is_model else _holds_predictions(path, names)):
         raise SettingError(
             f"{path} does not hold {'a model' if is_model else 'predictions'}, and would be "
             "overwritten; check the order of the arguments, or delete it first."
@@ -72,11 +73,14 @@ def _holds_model(path: str) -> bool:
         return bool(_ONNX.match(file.read(_SNIFFED_BYTES)))
 
 
-def _holds_predictions(path: str, header: bytes) -> bool:
+def _holds_predictions(path: str, names: Sequence[str]) -> bool:
     """True labels or Kaggle's sample may have our header too, but not such long numbers."""
+    if is_named_parquet(path) and is_own_parquet(path):
+        return True
+    header = print_header(names)
     with suppress(OSError, UnpackError), open_unpacked(path) as file:
         start = file.read(_SNIFFED_CSV_BYTES + len(header))
-        if header and start.startswith(header):
+        if names and start.startswith(header):
             return start == header or bool(_LONG_LAST_NUMBER.search(start))
         return bool(_NUMBERS.fullmatch(start[:_SNIFFED_BYTES]))
     return False

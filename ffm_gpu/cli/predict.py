@@ -1,30 +1,29 @@
-"""Write one prediction a line, in the order of the rows, or a CSV file with --id.
+"""Write one prediction a line, in the order of the rows, or a table with --id.
 
-Several classes always give a CSV file, with a column for each.
+Several classes always give a table, with a column for each.
 The code for tables is imported only if needed, so that text starts fast.
 """
 
-import csv
-import io
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ffm_gpu.cli import flags
 from ffm_gpu.cli.files import claim_output, expecting_text_to_score, open_files
-from ffm_gpu.data.compression import compress
+from ffm_gpu.cli.output import writing_table
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.data.files import Files
+from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.data.libffm import writing_numbers
 from ffm_gpu.errors import DataError, FFMError, SettingError
 from ffm_gpu.estimators.loading import read_pipeline
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.atomic import find_descriptor, naming_failures, replacing
+from ffm_gpu.utils.atomic import find_descriptor
 
 _FEWEST_ROWS_TO_JUDGE = 50
 _MEASURES = {
@@ -50,7 +49,7 @@ def add_arguments(command: ArgumentParser) -> None:
     either.add_argument("--offset", metavar="COLUMN", help="to add (default: as in training)")
     purpose = "predict as if every row's offset were 0"
     either.add_argument("--no-offset", dest="offset", action="store_const", const=0.0, help=purpose)
-    purpose = "write a CSV file of this column and the prediction; repeatable"
+    purpose = "write this column beside the prediction, as CSV or Parquet; repeatable"
     tables.add_argument(
         "--id",
         dest="ids",
@@ -73,15 +72,15 @@ def run(options: Namespace) -> None:
         if not options.ids:  # Swapped arguments should be named as that, and not as a bad model.
             claim_output(options.output, *inputs, is_model=False)
         raise
-    ids: list[list[Any]] = []  # the cells of the columns of --id, in the block that is being scored
+    ids: list[Any] = []  # the cells of the columns of --id, in the block that is being scored
     if isinstance(options.offset, str) and not pipeline.encoder:
         raise SettingError(f"--offset is for tables, but {options.model} was not trained on one.")
-    if options.ids or pipeline.model.state.n_scores > 1:
+    if options.ids or pipeline.model.state.n_scores > 1 or is_named_parquet(options.output):
         if options.ids and not pipeline.encoder:
             raise SettingError(f"--id is for tables, but {options.model} was not trained on one.")
-        header = print_csv([[*options.ids, *_name_predictions(pipeline, options)]])
-        claim_output(options.output, *inputs, is_model=False, header=header)
-        output = _writing_csv(options.output, header, ids)
+        names = [*options.ids, *_name_predictions(pipeline, options)]
+        claim_output(options.output, *inputs, is_model=False, names=names)
+        output = _writing_beside(ids, options.output, names)
     else:
         claim_output(options.output, *inputs, is_model=False)
         output = writing_numbers(options.output, options.n_jobs)
@@ -133,43 +132,31 @@ def _write_scores(
     return measures.measures() if 0 < n_rows == n_labelled else {}
 
 
-def _name_predictions(pipeline: Pipeline, options: Namespace) -> list[Any]:
+def _name_predictions(pipeline: Pipeline, options: Namespace) -> list[str]:
     """As the label or its classes, which is what Kaggle asks for."""
     if (n_scores := pipeline.model.state.n_scores) > 1:
-        return list(pipeline.classes or range(n_scores))
+        return [str(name) for name in pipeline.classes or range(n_scores)]
     if options.raw and pipeline.classes:
         return ["logit"]
     label = options.label or pipeline.label
-    return ["prediction" if label.isdigit() or label in options.ids else label]
+    is_named = pipeline.encoder and not label.isdigit() and label not in options.ids
+    return [label if is_named else "prediction"]
 
 
 @contextmanager
-def _writing_csv(
-    path: str, header: bytes, ids: list[list[Any]]
+def _writing_beside(
+    ids: list[Any], path: str, names: list[str]
 ) -> Iterator[Callable[[Array], None]]:
     """Gives a function that writes predictions, beside the columns that `ids` holds by then."""
-
-    def write(predictions: Array) -> None:
-        columns = predictions.reshape(len(predictions), -1).T.astype(str).tolist()
-        text = print_csv(zip(*ids, *columns, strict=True))
-        with naming_failures(path):
-            file.write(compress(text, path))
-
-    with replacing(path) as file:
-        file.write(compress(header, path))
-        yield write
-
-
-def print_csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode(errors="backslashreplace")
+    with writing_table(path, names) as write:
+        yield partial(write, ids)
 
 
 def _read_table(
-    pipeline: Pipeline, files: Files, options: Namespace, ids: list[list[Any]]
+    pipeline: Pipeline, files: Files, options: Namespace, ids: list[Any]
 ) -> Iterator[Dataset]:
     """Once some rows lack their labels, no later block has any. Each block's ids go to `ids`."""
+    from ffm_gpu.data import arrow
     from ffm_gpu.encoding.fitting import TableBlock
     from ffm_gpu.pipelines.labels import Labels
 
@@ -181,7 +168,7 @@ def _read_table(
     def read_blocks() -> Iterator[TableBlock]:
         has_labels = None
         for table in pipeline.scan_tables(files, options.label, options.ids):
-            ids[:] = [table.respell([name]).cells(name).to_pylist() for name in options.ids]
+            ids[:] = [arrow.whole(table.respell([name]).cells(name)) for name in options.ids]
             if options.label:
                 table.require([label])
             if has_labels is None:

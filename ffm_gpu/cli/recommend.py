@@ -1,4 +1,4 @@
-"""Write each user's best items as CSV, from a log of who took what or from a saved recommender."""
+"""Write each user's best items, from a log of who took what or from a saved recommender."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -9,13 +9,11 @@ import numpy as np
 
 from ffm_gpu.cli import flags
 from ffm_gpu.cli.files import claim_output, open_files
-from ffm_gpu.cli.predict import print_csv
-from ffm_gpu.data.compression import compress
+from ffm_gpu.cli.output import writing_table
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.estimators.loading import load
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.params import check_integer
-from ffm_gpu.utils.atomic import naming_failures, replacing
 
 if TYPE_CHECKING:
     from ffm_gpu.recommending.estimator import FFMRecommender
@@ -82,8 +80,8 @@ def run(options: Namespace) -> None:
 
     paths = {name: getattr(options, name) for name in _FILE_FLAGS if name not in ("init", "save")}
     inputs = *log.paths, *paths.values()
-    header = print_csv([[model.user, model.item, "rank", "score"]])
-    claim_output(options.output, *inputs, options.init, options.save, is_model=False, header=header)
+    columns = [model.user, model.item, "rank", "score"]
+    claim_output(options.output, *inputs, options.init, options.save, is_model=False, names=columns)
     if options.save:
         claim_output(options.save, *inputs, is_model=True)
     tables = {n: path and open_table(open_files([path], options), n) for n, path in paths.items()}
@@ -98,24 +96,21 @@ def run(options: Namespace) -> None:
     if options.save:
         model.save(options.save)
     limits: dict[str, Any] = {"items": tables["among"], "exclude_seen": not options.keep_seen}
-    _write(model, tables["requests"], options, header, exclude=tables["exclude"], **limits)
+    _write(model, tables["requests"], options, columns, exclude=tables["exclude"], **limits)
     if options.test:
         for name, value in model.evaluate(tables["test"], options.top, **limits).items():
             print(f"{name}@{options.top} = {value:.5f}")
 
 
 def _write(
-    model: "FFMRecommender", requests: Any, options: Namespace, header: bytes, **limits: Any
+    model: "FFMRecommender", requests: Any, options: Namespace, names: list[str], **limits: Any
 ) -> None:
     top, users = model.recommend(requests, options.top, **limits), model.user_ids_
     if requests is not None:
         users = np.array(requests.respell([model.user]).cells(model.user).to_pylist(), object)
-    with replacing(options.output) as file, naming_failures(options.output):
-        file.write(compress(header, options.output))
+    with writing_table(options.output, names, decimals=6) as write:
         for start in range(0, len(users), _USERS_PER_WRITE):
             rows, places = np.nonzero(top.scores[start : start + _USERS_PER_WRITE] > -np.inf)
             rows += start
-            scores = (f"{score:.6f}" for score in top.scores[rows, places].tolist())
-            ids = users[rows].tolist(), top.items[rows, places].tolist()
-            lines = zip(*ids, (places + 1).tolist(), scores, strict=True)
-            file.write(compress(print_csv(lines), options.output))
+            if len(rows):  # No rows would tell nothing of the ids' types.
+                write([users[rows], top.items[rows, places], places + 1], top.scores[rows, places])

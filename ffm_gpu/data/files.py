@@ -163,6 +163,10 @@ def as_files(data: object) -> Files | None:
     return Files(paths) if is_paths else None
 
 
+def is_named_parquet(path: str) -> bool:
+    return path.lower().endswith((".parquet", ".pq"))
+
+
 def is_lazy_table(data: object) -> bool:
     """Whether it is a Polars LazyFrame, or an Arrow dataset or scanner. It imports neither."""
     module = type(data).__module__

@@ -27,14 +27,14 @@ from ffm_gpu.data.dialect import (
     sniff,
 )
 from ffm_gpu.data.disk_cache import TempFile
-from ffm_gpu.data.files import Files, TextFormat
+from ffm_gpu.data.files import Files, TextFormat, is_named_parquet
 from ffm_gpu.data.json_lines import JsonLines, is_json
 from ffm_gpu.data.table import Place, Table, match_names
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.threads import count_threads
 
-_PARQUET_SUFFIXES, _PARQUET_START = (".parquet", ".pq"), b"PAR1\x15"
+_PARQUET_START = b"PAR1\x15"
 
 _SMALLEST_BLOCK = 2**20  # Each column of a block has a fixed cost in time.
 _CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in Arrow.
@@ -150,9 +150,7 @@ class TableFiles:
         """A name such as part.parquet.gz often has the ending of its pages, and is not packed."""
         with open(self._locate(source), "rb") as file:  # noqa: PTH123
             start = file.peek()
-        if start.startswith(_PARQUET_START) or (
-            start and source.lower().endswith(_PARQUET_SUFFIXES)
-        ):
+        if start.startswith(_PARQUET_START) or (start and is_named_parquet(source)):
             return "parquet"
         if is_compressed(source):
             with self._unpack(source) as file:
