@@ -51,6 +51,19 @@ def fit_column(cells, role=None, **params):
     return fit(table, labels, roles={"other": "bins"} | ({"x": role} if role else {}), **params)
 
 
+class JavaStrings(list):
+    """The bytes that JNI's GetStringUTFChars gives onnxruntime for some strings."""
+
+    def __init__(self, cells):
+        super().__init__(np.vectorize(self.encode, [object])(np.array(cells, object)).tolist())
+
+    @staticmethod
+    def encode(cell):
+        halves = np.frombuffer(cell.encode("utf-16-le", "surrogatepass"), "<u2")
+        text = "".join(map(chr, halves)).encode(errors="surrogatepass")
+        return text.replace(b"\0", b"\xc0\x80")
+
+
 class Exported:
     def __init__(self, model):
         export_onnx(model, PATH, raw=True)
@@ -62,6 +75,7 @@ class Exported:
 
     def run(self, inputs):
         types = {name: about["type"].replace("string", "O") for name, about in self.inputs.items()}
+        types |= {name: "S99" for name in types if isinstance(inputs[name], JavaStrings)}
         arrays = {name: np.array(inputs[name], kind) for name, kind in types.items()}
         return self.session.run(["raw", "prediction"], arrays)
 
@@ -388,3 +402,26 @@ def test_a_model_that_has_forgotten_values_and_gained_a_column():
     splits = model.encoder_.crosses.splits
     assert (splits[..., 1] > splits[..., 2]).any()
     Exported(model).assert_agrees(pd.concat([later, table.assign(size=np.nan)]))
+
+
+JAVA_WORDS = ["😀", "a😀", "𠮷田", "\U0001d400b", "é😀", "a\0b", "\0😀\0\0x", "cut\\ud83d", "plain"]
+JAVA_CELLS = [
+    *JAVA_WORDS,
+    *("😀\0", " 𠮷田\t", "e\u0301😀", "\uff41😀", "plain\0\0", "\0", "7\0", "cut\ud83d"),
+    *("😁", "a\0c", ""),
+]
+
+
+@pytest.mark.parametrize(
+    ("more", "role"), [([], "category"), ([str(n) for n in range(30)], "integer")]
+)
+def test_strings_from_java_score_as_in_python(more, role):
+    assert JavaStrings(["\0😀"]) == [bytes.fromhex("c080 eda0bd edb880")]
+    graph = Exported(fit_column([*JAVA_WORDS, "7", *more] * 20, role))
+    graph.assert_column_agrees(JAVA_CELLS, JavaStrings(JAVA_CELLS))
+
+
+def test_list_items_from_java_score_as_in_python():
+    graph = Exported(fit_column([[word, "plain"] for word in JAVA_WORDS], "list"))
+    lists = [[cell, "𠮷田"] for cell in JAVA_CELLS if cell]
+    graph.assert_column_agrees(lists, JavaStrings(lists))

@@ -227,6 +227,7 @@ class _Reader:
             return _Values(own, identify_numbers(cells, own), cells)
 
         names = [name for source in sources for name in source.names]
+        cells = text.restore_nuls(cells)
         if column.format:
             if column.format == numerals.COMMA:
                 is_misfit = ~text.matches(cells, numerals.STYLES[column.format].pattern)
@@ -252,7 +253,7 @@ class _Reader:
 
     def _read_list(self, source: _Source) -> FieldEntries:
         name, column, _, own, names = source
-        cells, weights = self._cells[name], self._weights.get(name)
+        cells, weights = text.restore_nuls(self._cells[name]), self._weights.get(name)
         trimmed = TRIMMED if column.format else ""
         is_item = text.matches(cells, f".*[^{text.escape(trimmed)}].*" if trimmed else ".+")
         if weights is not None:

@@ -2,6 +2,9 @@
 
 ONNX cannot hash a string, so a table gives the ids of the known values' usual spellings. The few
 cells that need more, such as " a" or "7.00", take branches that the others do not pay for.
+
+onnxruntime's Java binding passes strings in the JVM's *modified UTF-8*. That has two bytes for NUL,
+and three for each half of the UTF-16 pair of a character such as an emoji.
 """
 
 import re
@@ -35,6 +38,8 @@ _VARIANTS = {
     if normalize("NFKC", character) != character
 }
 _START, _END = "\ufffe", "\uffff"  # Unicode keeps these two out of text.
+_JAVA_NUL = b"\xc0\x80"
+_PAIR_OR_ESCAPED_HALF = re.compile(r"[\U00010000-\U0010ffff]|\\u(d[89a-f][0-9a-f]{2})")
 _SPACE_RUNS = 64, 16, 4  # so that a padded cell takes few rounds
 
 _MAX_DIGITS, _POWERS = 100, (-300, 100)  # Runtimes fail on a numeral beyond float64.
@@ -70,6 +75,21 @@ def matches(cells: Tensor, pattern: str) -> Tensor:
 def escape(text: str) -> str:
     """For RE2, which is the dialect of ONNX's patterns."""
     return "".join(rf"\x{{{ord(character):x}}}" for character in text)
+
+
+def restore_nuls(cells: Tensor) -> Tensor:
+    """With Java's NULs as plain ones. No pattern matches a cell that has one of Java's."""
+
+    def replace_first(cells: Tensor) -> tuple[Tensor, Tensor]:
+        # A further NUL at the end gives every cell one to split at, and is then cut off again.
+        marked = _join(cells, _JAVA_NUL)
+        before, after = _split(marked, _JAVA_NUL)
+        is_found = ~after.equals("")
+        marked = where(is_found, _join(before, "\0", after), marked)
+        return _split(_join(marked, _END), _JAVA_NUL + _END.encode())[0], is_found.any()
+
+    mask = ~matches(cells, ".*")
+    return cells.graph.update(mask, cells, cells, lambda odd: odd.graph.repeat(odd, replace_first))
 
 
 def clean(cells: Tensor, names: list[str], trimmed: str = "") -> Tensor:
@@ -108,7 +128,13 @@ def identify_words(cells: Tensor, names: list[str], verbatim: bool) -> Tensor:
     spellings = _list_spellings(names)
     values = Values.of(arrow.from_words(spellings))
     ids = to_ids(values.verbatim().keys if verbatim else values.keys)
-    return cells.map(np.array(spellings, STRING), ids, UNKNOWN)
+    in_java = {
+        _to_surrogates(word).encode(errors="surrogatepass"): place
+        for place, word in enumerate(spellings)
+        if _PAIR_OR_ESCAPED_HALF.search(word)
+    }
+    ids = np.append(ids, ids[list(in_java.values())])
+    return cells.map(np.array([*spellings, *in_java], STRING), ids, UNKNOWN)
 
 
 def identify_categories(
@@ -170,6 +196,16 @@ def _list_spellings(names: list[str]) -> list[str]:
     return list(dict.fromkeys(spellings))
 
 
+def _to_surrogates(word: str) -> str:
+    """`word` as Java holds it. Training has kept a lone half of a pair as its escape."""
+
+    def convert(found: re.Match[str]) -> str:
+        digits = found[1] or found[0].encode("utf-16-be").hex(" ", 2)
+        return "".join(chr(int(half, 16)) for half in digits.split())
+
+    return _PAIR_OR_ESCAPED_HALF.sub(convert, word)
+
+
 def _to_plain_word(word: str) -> str:
     return "".join(_VARIANTS.get(character, character) for character in word).strip(_BLANKS)
 
@@ -192,7 +228,7 @@ def _parse(cells: Tensor) -> Tensor:
     return _join(whole, decimals, "e", powers.astype(STRING)).astype(np.float64)
 
 
-def _join(first: Tensor, *others: Tensor | str) -> Tensor:
+def _join(first: Tensor, *others: Tensor | str | bytes) -> Tensor:
     for other in others:
         first = first.apply("StringConcat", first.like(other))
     return first
@@ -202,7 +238,7 @@ def _contain(cells: Tensor, *texts: str) -> Tensor:
     return matches(cells, f".*({'|'.join(map(escape, texts))}).*")
 
 
-def _split(cells: Tensor, separator: str) -> tuple[Tensor, Tensor]:
+def _split(cells: Tensor, separator: str | bytes) -> tuple[Tensor, Tensor]:
     """What comes before and after the first `separator`, which every cell holds."""
     parts, _ = cells.graph.add_node(
         "StringSplit", [cells], [STRING, np.int64], delimiter=separator, maxsplit=1
