@@ -45,6 +45,14 @@ MODEL_FLAGS: Flags = {
         "--forget-after",
         {"type": int, "metavar": "N", "help": "drop values that the last N training rows lack"},
     ),
+    "time": (
+        "--time",
+        {
+            "metavar": "COLUMN",
+            "help": "the column of event times; rows if their own order is that of time; or none "
+            "(default: found)",
+        },
+    ),
     "random_state": ("--seed", {"type": int, "help": "(default 0)"}),
     "deterministic": ("--deterministic", {"action": "store_true", "help": "repeatable on a GPU"}),
 }
@@ -76,6 +84,7 @@ TABLE_FLAGS: Flags = {
             "help": "add two or three columns together as one more category; repeatable",
         },
     ),
+    "n_periods": ("--periods", {"type": int, "help": "runs of days in the event time; 0 for none"}),
     "pos_label": ("--positive", {"metavar": "LABEL", "help": "the class to predict, as in click"}),
     "class_weight": ("--class-weight", {"choices": ["balanced"], "help": "weigh classes alike"}),
     "negative_sampling_rate": (

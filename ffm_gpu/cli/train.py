@@ -39,7 +39,7 @@ from ffm_gpu.training.checkpoint import CheckpointFile, make_checkpoint_file, re
 from ffm_gpu.training.targets import count_classes
 from ffm_gpu.utils.atomic import check_room, is_replaced
 
-_FREE_WITH_FROM = ("weight", "offset", "random_state", "deterministic", "forget_after")
+_FREE_WITH_FROM = ("weight", "offset", "time", "random_state", "deterministic", "forget_after")
 
 
 class _Hooks(NamedTuple):
@@ -89,6 +89,7 @@ def run(options: Namespace) -> None:
     # Bad flags should not wait for a long read.
     given = pick(options, MODEL_FLAGS)
     given.pop("loss", None)  # The parser has checked it, and only the rows tell the classes.
+    given.pop("time", None)
     FFM(1, 1, device="reference", **given)
     if options.plot:
         check_plot(options.plot, model_path)
@@ -259,6 +260,7 @@ def _plan_fit(options: Namespace, stopping: Stopping, earlier: Pipeline | None) 
         given |= {
             "roles": _merge_roles(earlier, options),
             "forget_after": earlier.model.forget_after,
+            "time": getattr(options, "time", earlier.params.time),
         }
     else:
         for name in ("class_weight", "pos_label", "negative_sampling_rate"):

@@ -13,6 +13,7 @@ from ffm_gpu.backends.base import Weights
 from ffm_gpu.dask.data import RowReceiver
 from ffm_gpu.dask.sharding import Shard, join_records, place_shard, view_weights
 from ffm_gpu.dask.worker import JobContext, strip_state
+from ffm_gpu.data.timeline import HeldOut
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment, cut_into_blocks, write_state
 from ffm_gpu.formats.tensors import release_pages
@@ -42,6 +43,7 @@ class FitJob:
     settings: Settings | None
     seeks_copies: bool
     n_given_rows: int | None
+    held_out: HeldOut | None
     eval_metric: EvalMetric
     checkpoint: tuple[Path, float | None, dict[str, Any] | None] | None
     waits_for_callbacks: bool
@@ -56,6 +58,7 @@ class FitJob:
             options.settings,
             options.seeks_copies,
             options.n_given_rows,
+            options.held_out,
             options.eval_metric,
             checkpoint=(Path(file.path).absolute(), file.every, file.search) if file else None,
             waits_for_callbacks=not all(isinstance(each, OnStart) for each in options.callbacks),
@@ -76,6 +79,7 @@ class FitJob:
             eval_metric=self.eval_metric,
             seeks_copies=self.seeks_copies,
             n_given_rows=self.n_given_rows,
+            held_out=self.held_out,
             interrupt=context.interrupt,
         )
         fit(state, context.backend, train, valid, options)

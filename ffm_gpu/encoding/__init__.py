@@ -18,6 +18,10 @@ counting   count its values, on disk if need be
 naming     collect their text, which `names` holds
 features   choose each field's vocabulary and, through `bins`, its bins
 
+For a log in the order of time:
+event_time   find the column of its times, and keep the parts that apply to later rows
+new_values   encode each training row again, as of its own time
+
 growing    add features for `partial_fit`, and through `added_columns` whole columns
 forgetting   drop the features of values that no longer occur
 describing   say in words what each feature stands for

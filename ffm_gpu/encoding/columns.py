@@ -137,7 +137,7 @@ class Column:
     def read(self, cells: pa.Array) -> Cells:
         """Read and check the cells that `arrow.whole` gave."""
         if self.role == "time":
-            times = self._read_times(cells)
+            times = self.read_times(cells)
             parts = {part: times.part(part) for part in self.fields}
             return Cells(parts, integer_keys(times.seconds))
         if self.role == "vector":
@@ -162,12 +162,13 @@ class Column:
         day = self.fields.get("day")
         return self.format in UNITS and (day is None or day.lowest * SECONDS_PER_DAY > JANUARY_1970)
 
-    def _read_times(self, cells: pa.Array) -> Times:
+    def read_times(self, cells: pa.Array) -> Times:
+        """Read the cells of a column of times, and refuse those that differ from training's."""
         try:
             times = Times.of(cells, self.zone, self.format)
         except CellError as error:
             if error.row:  # It may differ only from earlier rows, which differ from training.
-                self._read_times(cells[: error.row])
+                self.read_times(cells[: error.row])
             raise
         if times.missing.all():
             return times

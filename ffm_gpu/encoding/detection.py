@@ -52,6 +52,10 @@ _TIME_WORD = re.compile(
     r"t|ts|dt|tm|at|when|epoch|unix|utc|hour|day|created|updated|modified|.*(time|date|stamp)s?"
 )
 _DURATION_WORD = re.compile(r"(life|run|up|down|play)time|dwell|watch|duration|elapsed|per|since")
+_ATTRIBUTE_WORD = re.compile(
+    r"birth.*|born|dob|sign(ed)?(up)?|regist.*|join(ed)?|releas.*|publi[sc].*|expir.*|due|since|first"
+    r"|last"
+)
 _VERSION_WORD = re.compile(r".*(?<!con)version|ver|build")
 _OTHER_WORD = re.compile(
     r".*id|key|code|no|nr|num|number|hash|user|item|account|customer|order|phone|sku"
@@ -152,6 +156,11 @@ def propose_from_counts(name: str, stats: ColumnStats, counts: FieldStats) -> Re
 def names_a_version(name: str) -> bool:
     """Versions such as 2024.3.1 and 10.123.456 only look like dates and numbers."""
     return any(map(_VERSION_WORD.fullmatch, _split_name(name)[-1:]))
+
+
+def names_an_attribute(name: str) -> bool:
+    """Tell whether a time is named as that of a person or a thing, rather than of an event."""
+    return any(map(_ATTRIBUTE_WORD.fullmatch, _split_name(name)))
 
 
 def _find_text_formats(words: pa.Array) -> list[str]:

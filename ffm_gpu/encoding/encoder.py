@@ -27,7 +27,7 @@ from ffm_gpu.encoding.fields import Entries, Field, Masking
 from ffm_gpu.encoding.fitting import ColumnFitter, FittedColumns, TableBlock
 from ffm_gpu.encoding.joins import Joins, check_joins, plan_joins
 from ffm_gpu.encoding.new_columns import make_fitter
-from ffm_gpu.encoding.roles import Reading
+from ffm_gpu.encoding.roles import Reading, find_ignored_parts
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.params import MAX_FEATURES, MAX_FIELDS, check_integer
 from ffm_gpu.utils.arrays import Array
@@ -58,7 +58,7 @@ class Encoder:
         - "time": a field each for the day, the month, the weekday and the hour.
         - "list": several categories a row, as lists, as text such as "a|b", or as dicts of weights.
         - "vector": lists of numbers of one length, such as embeddings.
-        - "ignore".
+        - "ignore". It may also be given to one part of a time, as in `{"date.day": "ignore"}`.
 
         Where the cells leave their format open, add it after a colon: "time:%d/%m/%Y", "time:ms",
         "list:/", "bins:1,234.5" or "bins:1.234,5".
@@ -256,9 +256,11 @@ class Encoder:
 
         def make_fitters(table: Table) -> dict[str, ColumnFitter]:
             nonlocal head
-            table = table.respell(self.roles)
+            parts = find_ignored_parts(self.roles, table.columns)
+            wanted = [parts.get(name, name) for name in self.roles]
+            table = table.respell(wanted)
             head = replace(table, columns=dict.fromkeys(table.columns))
-            table.require(list(self.roles))
+            table.require(wanted)
             names = [name for name in table.columns if self.roles.get(name) != "ignore"]
             if len(names) > MAX_FIELDS:
                 raise DataError(
@@ -271,6 +273,7 @@ class Encoder:
             blocks, make_fitters, self.params, budget, self.n_jobs, expects_more
         )
         self.columns, self.names, self.named = fitted.columns, list(head.columns), head.named
+        self._drop_ignored_parts()
         self._warned, self.n_rows_seen = frozenset(), 0
         originals = fitting.merge_copies(blocks, fitted.copies)
         self.fit_combinations(self.encode_columns(originals), fitted.n_originals, budget)
@@ -436,6 +439,21 @@ class Encoder:
         if "crosses" in header:
             encoder.crosses = storage.unpack_crosses(header["crosses"], starts)
         return encoder
+
+    def _drop_ignored_parts(self) -> None:
+        for ignored, name in find_ignored_parts(self.roles, self.names).items():
+            if (column := self.columns.get(name)) is None:
+                continue
+            if column.role != "time":
+                raise SettingError(
+                    f"roles names {ignored!r}, but {name!r} has the role {column.role!r}, and "
+                    "only a time has parts; give it the role 'time'."
+                )
+            fields = {p: field for p, field in column.fields.items() if f"{name}.{p}" != ignored}
+            self.columns[name] = replace(column, fields=fields)
+        self.columns = {name: column for name, column in self.columns.items() if column.fields}
+        if not self.columns:
+            raise SettingError("roles ignores every column and part; training needs at least one.")
 
     def _encode(self, table: Table, masking: Masking | None = None) -> tuple[Rows, Array]:
         """The rows, and each field's counts of rare values and of all."""

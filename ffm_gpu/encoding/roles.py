@@ -1,6 +1,7 @@
 """Choose a column's role from what it holds, and refuse what would be misread."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn, cast, get_args
 
@@ -14,7 +15,15 @@ from ffm_gpu.encoding.counting import NO_COUNTS, ValueCounts
 from ffm_gpu.encoding.lists import count_items, has_items, may_be_ids
 from ffm_gpu.encoding.lookup import group
 from ffm_gpu.encoding.numerals import FORMATTED_NUMBER, STYLES
-from ffm_gpu.encoding.times import EXCEL, ISO_TIME, NO_TIME, UNITS, count_digits, get_order
+from ffm_gpu.encoding.times import (
+    EXCEL,
+    ISO_TIME,
+    NO_TIME,
+    TIME_PARTS,
+    UNITS,
+    count_digits,
+    get_order,
+)
 from ffm_gpu.encoding.values import EXACT_FLOAT32S, EXACT_FLOATS, Kind, Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.utils.arrays import Array, first
@@ -72,6 +81,13 @@ class Reading(NamedTuple):
                 "'time:ms', 'list:,', 'bins:1,234.5' or 'bins:1.234,5'."
             )
         return cls(cast(Role, role), format or None)
+
+
+def find_ignored_parts(roles: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """Give the column of each role, such as "date.day", that is for a part of a time alone."""
+    splits = {name: name.rpartition(".") for name in roles if name not in names}
+    parts = {name: column for name, (column, _, part) in splits.items() if part in TIME_PARTS}
+    return {name: column for name, column in parts.items() if column and roles[name] == "ignore"}
 
 
 def takes_format(role: str, format: str) -> bool:

@@ -28,7 +28,7 @@ from ffm_gpu.state import Origin, Scale, State, check_memory
 from ffm_gpu.utils.arrays import Array, move, namespace
 from ffm_gpu.utils.atomic import PathLike, naming_failures, replacing
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Precision = Literal["float32", "float16"]
 """The type of the factors in a serving export."""

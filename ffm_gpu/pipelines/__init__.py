@@ -3,6 +3,7 @@
 pipeline   a model with its encoder and its classes
 fitting    the one way from labelled rows to a pipeline
 tables     its part for raw rows: the encoder and the classes
+ordering   the order of its rows in time, and the latest ones, to validate on
 searching  its search, with progress, checkpoints and Ctrl-C
 effects    what each value of a column adds to the score
 params     an estimator's parameters, and their defaults

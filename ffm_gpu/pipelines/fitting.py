@@ -4,14 +4,22 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from ffm_gpu.data.copies import Copies
 from ffm_gpu.data.disk_cache import RowSource
+from ffm_gpu.data.timeline import Timeline
 from ffm_gpu.losses import Loss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
 from ffm_gpu.params import check_integer
+from ffm_gpu.pipelines.ordering import (
+    check_encoded_time,
+    find_encoded_timeline,
+    hide_new_values,
+    hold_out_latest,
+)
 from ffm_gpu.pipelines.params import Params
 from ffm_gpu.pipelines.pipeline import Classes, Pipeline
 from ffm_gpu.pipelines.searching import Search
@@ -26,6 +34,7 @@ from ffm_gpu.utils.atomic import check_writable
 
 if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
+    from ffm_gpu.encoding.new_values import NewValues
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,15 @@ class FitRows(ABC):
         return False
 
     @abstractmethod
-    def draw_sample(self) -> Sample: ...
+    def draw_sample(self, device: str) -> Sample: ...
+
+    @abstractmethod
+    def get_timeline(self) -> Timeline | None:
+        """The order of the training rows in time, if any. Call it after a pass over them."""
+
+    def find_new_values(self, data: RowSource) -> "NewValues | None":
+        """When each value of the encoded rows became known, where an encoder has counted them."""
+        return None
 
     def refit_encoder(self, params: Params) -> None:  # noqa: B027
         """As if `params` had been given at first."""
@@ -84,9 +101,16 @@ class EncodedRows(FitRows):
     ) -> None:
         self.n_rows, self.growth = data.n_rows, call.earlier is not None
         self._parts, self._seed, self.loss = (data, eval_set), seed, call.loss
+        check_encoded_time(time := call.params.time_name)
+        self._find_timeline = cache(partial(find_encoded_timeline, data, time))
 
-    def draw_sample(self) -> Sample:
-        return EncodedSample(*self._parts, self._seed, self.loss.n_scores)
+    def draw_sample(self, device: str) -> Sample:
+        return EncodedSample(
+            *self._parts, self.get_timeline(), self._seed, self.loss.n_scores, device
+        )
+
+    def get_timeline(self) -> Timeline | None:
+        return self._find_timeline()
 
     def encode(self) -> tuple[RowSource, RowSource | None]:
         return self._parts
@@ -131,6 +155,12 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
         data, eval_set = rows.encode()
         if is_whole_fit or earlier:
             rows.warn_of_faults(data)
+        held_out, new_values = None, rows.find_new_values(data)
+        if eval_set is None and stopping.n_epochs is None and (timeline := rows.get_timeline()):
+            latest = hold_out_latest(data, timeline, new_values, stopping.held_out, seed)
+            eval_set, held_out = latest or (None, None)
+        if new_values and (timeline := rows.get_timeline()):
+            data = hide_new_values(data, timeline, new_values, seed)
 
         model_params = params.list_for_model() | call.loss.settings | {"random_state": seed}
         model = earlier.model if earlier else call.make_model(data, **model_params)
@@ -153,6 +183,7 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
             seeks_copies=not pipeline.encoder,
             forgets=not pipeline.encoder,
             n_given_rows=len(rows.copies.originals) if rows.copies else None,
+            held_out=held_out,
         )
         model.run_fit(data, eval_set, options)
     return pipeline

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 
+from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.errors import SettingError
 from ffm_gpu.losses import LOSSES, Loss
 from ffm_gpu.metrics import EvalMetric
@@ -52,6 +54,7 @@ class CommonParams:
     max_epochs: int = Stopping.max_epochs
     patience: int = Stopping.patience
     held_out: float = Stopping.held_out
+    time: str = "auto"
     eval_metric: EvalMetric = None
     search: bool | int | Literal["auto"] = "auto"
     roles: Mapping[Any, str] | None = None
@@ -61,6 +64,7 @@ class CommonParams:
     hash_size: int = 2**16
     n_crosses: int | Literal["auto"] = "auto"
     joins: Sequence[Sequence[Any]] | Literal["auto"] = "auto"
+    n_periods: int | Literal["auto"] = "auto"
     forget_after: int | None = Settings.forget_after
     fields: Any = None
     device: str = "auto"
@@ -94,6 +98,13 @@ class Params(ClassifierParams, RegressorParams):
         params = cls(**{name: value for name, value in given.items() if value is not None})
         Settings(forget_after=params.forget_after)  # It checks that.
         check_sampling_rate(params.negative_sampling_rate)
+        if not is_auto(params.n_periods):
+            check_integer("n_periods", params.n_periods, least=0)
+        if isinstance(params.time, bool) or not isinstance(params.time, str | Integral):
+            raise SettingError(
+                f"time is {params.time!r:.60}; use a column's name, {ROWS!r} if the rows are in "
+                f"the order of time, or {NO_TIME!r}."
+            )
         if not (is_auto(params.search) or isinstance(params.search, bool | np.bool_)):
             params.search = check_integer("search", params.search, least=0)
         elif isinstance(params.search, np.bool_):
@@ -107,7 +118,7 @@ class Params(ClassifierParams, RegressorParams):
 
     def list_searchable(self, has_encoder: bool) -> list[str]:
         """Those that a search may choose. A rate that is given is not scaled either."""
-        names = _SEARCHED_FOR_MODEL + _SEARCHED_FOR_ENCODER * has_encoder
+        names = _SEARCHED_FOR_MODEL + (*_SEARCHED_FOR_ENCODER, "n_periods") * has_encoder
         fixed = () if is_auto(self.learning_rate) else ("learning_rate_scale",)
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
 
@@ -138,6 +149,11 @@ class Params(ClassifierParams, RegressorParams):
         return self.pick([each.name for each in saved if getattr(self, each.name) != each.default])
 
     @property
+    def time_name(self) -> str:
+        """`time` as text, since an array's column goes by its number."""
+        return str(self.time).strip()
+
+    @property
     def stopping(self) -> Stopping:
         return Stopping(**self.pick([*asdict(Stopping())]))
 
@@ -153,7 +169,7 @@ class Params(ClassifierParams, RegressorParams):
         A parameter that was "auto" may now have the value that was `chosen` for it. Roles are
         fixed only for the `columns` that the model has met.
         """
-        for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "loss", "tweedie_power"):
+        for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "n_periods", "loss", "tweedie_power"):
             value, old_value = getattr(self, name), getattr(earlier, name)
             if name == "roles" and isinstance(value, Mapping | None):
                 value, old_value = (pick_roles(roles, columns) for roles in (value, old_value))

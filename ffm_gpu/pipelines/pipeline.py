@@ -68,6 +68,7 @@ class Pipeline:
     text_format: TextFormat = field(default_factory=TextFormat)
     search: SearchResult | None = None  # It chose the values of those `params` that are "auto".
     offset: str | None = None  # the column that training had its offset in
+    time: str | None = None  # the column that ordered the training rows, or "rows"
 
     @classmethod
     def of(cls, source: Any) -> "Pipeline":
@@ -243,6 +244,8 @@ class Pipeline:
             header["weight"] = self.weight
         if self.offset:
             header["offset"] = self.offset
+        if self.time:
+            header["time"] = self.time
         if self.search:
             header["search"] = self.search.pack()
         if any(self.text_format):
@@ -263,7 +266,7 @@ class Pipeline:
         header, tensors = attachment
         saved = _unpack_params(header["params"])
         pipeline = cls(model, label=header["label"], weight=header.get("weight"))
-        pipeline.offset = header.get("offset")
+        pipeline.offset, pipeline.time = header.get("offset"), header.get("time")
         pipeline.text_format = TextFormat(**header.get("text_format", {}))
         if "encoder" in header:
             n_jobs = model.device_options.n_jobs

@@ -46,16 +46,13 @@ class Search:
         params, saved = self.params, self._read_checkpoint()
         if saved is not None and "trials" not in saved and not saved["has_ended"]:
             return None  # An unfinished run had no search, and this may be its resumption.
-        device = DeviceOptions(
-            self._call.trial_device or params.device, params.n_jobs, params.deterministic
-        )
         n_trials = None if params.search == "auto" or params.search is True else params.search
         settings = params.make_settings(self._call.loss)
-        options = SearchOptions(
-            settings, params.stopping, params.eval_metric, device, self._seed, n_trials
-        )
         try:
-            sample = self._rows.draw_sample()
+            sample = self._rows.draw_sample(self._call.trial_device or params.device)
+            device = DeviceOptions(sample.device, params.n_jobs, params.deterministic)
+            shared = settings, params.stopping, params.eval_metric, device, self._seed
+            options = SearchOptions(*shared, n_trials, sample.speed)
             defaults = list_defaults(sample, vars(params), options)
         except DataError:
             return None

@@ -1,18 +1,25 @@
 """A fit's raw rows: fit or grow their encoder, find their classes, and encode them."""
 
+import copy
 import warnings
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, collect
 from ffm_gpu.data.files import TextFormat
+from ffm_gpu.data.timeline import NO_TIME, Timeline
 from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.event_time import EventTime
 from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.forgetting import forget
 from ffm_gpu.encoding.growing import grow
+from ffm_gpu.encoding.joins import check_joins
+from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment
@@ -36,18 +43,21 @@ from ffm_gpu.pipelines.labels import (
     order_classes,
     weigh_classes,
 )
+from ffm_gpu.pipelines.ordering import TableOrder, check_encoded_time, find_encoded_timeline
 from ffm_gpu.pipelines.params import ENCODER_PARAMS, Params
 from ffm_gpu.pipelines.pipeline import Classes, Pipeline
 from ffm_gpu.search.samples import EncodedSample, Sample
 from ffm_gpu.search.tables import TableSample
 from ffm_gpu.training.checkpoint import read_checkpoint
-from ffm_gpu.training.growth import has_grown_for
+from ffm_gpu.training.growth import Renumbering, has_grown_for
 
 
 class TableRows(FitRows):
     """Tables or sparse matrices, with the encoder and the classes that a first pass gives."""
 
     encoder: Encoder | FieldMap
+    order: TableOrder | None = None
+    _counted: Encoder  # A new model's, with all the columns' fields, and no joins or crosses.
 
     def __init__(self, train: Samples, valid: Samples | None, call: FitCall, seed: int) -> None:
         params, earlier = call.params, call.earlier
@@ -61,6 +71,7 @@ class TableRows(FitRows):
         if fields is None and not params.field_aware and hasattr(matrix, "tocsr"):
             fields = [0] * matrix.shape[-1]
         if fields is not None or (earlier and earlier.field_map):
+            check_encoded_time(params.time_name)
             old_map = earlier and earlier.field_map
             self.encoder = old_map.widen(fields) if old_map else FieldMap(fields)
             fitted, self.growth = blocks.count_rows(), earlier is not None
@@ -80,7 +91,7 @@ class TableRows(FitRows):
             self.encoder = Encoder.unpack(resumed.header["encoder"], resumed.tensors, params.n_jobs)
             fitted = blocks.count_rows()
         else:
-            self.encoder = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
+            self.encoder = self._counted = _make_plain_encoder(params)
             fitted = self.encoder.fit_blocks(blocks, train.budget, bool(call.default_epochs))
         self.n_rows, self.copies, self.classes = fitted.n_originals, fitted.copies, blocks.classes
         self._n_rows_with_copies = fitted.n_rows
@@ -93,6 +104,13 @@ class TableRows(FitRows):
         )
         if valid:
             expect_columns(valid, self.encoder, self._text_format)
+        self._read_valid = partial(read_blocks, valid, self.classes) if valid else None
+        if earlier and earlier.encoder:
+            self.order = self._find_update_order(earlier)
+        elif isinstance(self.encoder, Encoder) and not resumed:
+            rows = self.n_rows, self._read_originals, self._read_valid
+            self.order = TableOrder.find(params.time_name, self.encoder, *rows, train.budget)
+            self._finish_encoder(params)
         self._class_weights, self._class_shares = None, list[float]()
         if self.classes and params.class_weight is not None:
             shares = (earlier and earlier.class_shares) or blocks.measure_class_shares()
@@ -105,30 +123,81 @@ class TableRows(FitRows):
     def searches_encoding(self) -> bool:
         return isinstance(self.encoder, Encoder)
 
-    def draw_sample(self) -> Sample:
+    def draw_sample(self, device: str) -> Sample:
+        shared = self._seed, self.loss.n_scores, device
         if not isinstance(self.encoder, Encoder):
-            return EncodedSample(*self.encode(), self._seed, self.loss.n_scores)
-        read_valid = partial(read_blocks, self._valid, self.classes) if self._valid else None
-        blocks = self.encoder, self.n_rows, self._read_originals, read_valid
-        return TableSample(*blocks, self._weigh, self._seed, self._train.budget, self.loss.n_scores)
+            data, eval_set = self.encode()
+            return EncodedSample(data, eval_set, self.get_timeline(), *shared)
+        rows = self.n_rows, self._read_in_order, self._read_valid, self.get_timeline
+        return TableSample(
+            self._counted, self._select_fields, *rows, self._weigh, self._train.budget, *shared
+        )
+
+    def get_timeline(self) -> Timeline | None:
+        if isinstance(self.encoder, FieldMap):
+            return self._matrix_timeline
+        return self.order.get_timeline() if self.order else None
+
+    def find_new_values(self, data: RowSource) -> NewValues | None:
+        if not (isinstance(encoder := self.encoder, Encoder) and self.order):
+            return None
+        min_count = encoder.params.choose_min_count(self.n_rows)
+        find = partial(NewValues.of, encoder, data, self.order.get_timeline().positions, min_count)
+        if self._call.earlier is None:
+            return find()
+        # Only the values that these rows have made frequent can have looked ahead.
+        if min_count > 1 and isinstance(self.growth, Renumbering):
+            return find().limit_to(self.growth.children)
+        return None
 
     def refit_encoder(self, params: Params) -> None:
         """It reads the rows only for what has changed."""
-        if not isinstance(old := self.encoder, Encoder):
+        if not isinstance(self.encoder, Encoder):
             return
-        new = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
+        new = _make_plain_encoder(params)
         sizes = [
             (p.choose_min_count(self.n_rows), p.choose_n_coarse_bins(self.n_rows))
-            for p in (old.params, new.params)
+            for p in (self._counted.params, new.params)
         ]
-        if sizes[0] == sizes[1]:
-            old.joined_names, old.params = new.joined_names, new.params
-            rows = old.encode_columns(self._read_originals())  # It is lazy.
-            old.fit_combinations(rows, self.n_rows, self._train.budget)
-            return
-        with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
-            new.fit_blocks(self._blocks, self._train.budget)
-        self.encoder = new
+        if sizes[0] != sizes[1]:
+            with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
+                new.fit_blocks(self._blocks, self._train.budget)
+            self._counted = new
+        self._finish_encoder(params)
+
+    def _finish_encoder(self, params: Params) -> None:
+        """Choose the fields of the counted columns, and fit the joins and the crosses on them."""
+        wanted = Encoder(**params.pick(ENCODER_PARAMS))
+        self.encoder = encoder = copy.copy(self._counted)
+        encoder.joined_names, encoder.params = wanted.joined_names, wanted.params
+        n_periods = 0 if params.n_periods == "auto" else params.n_periods
+        encoder.columns = self._select_fields(encoder.columns, n_periods)
+        rows = encoder.encode_columns(self._read_originals())  # It is lazy.
+        encoder.fit_combinations(rows, self.n_rows, self._train.budget)
+
+    def _select_fields(self, columns: dict[str, Column], n_periods: int) -> dict[str, Column]:
+        """Of the event time, keep what applies to later rows, and what the user has asked for."""
+        if not (time := self.order and self.order.time):
+            return columns
+        wanted = {name for join in check_joins(self._call.params.joins) for name in join}
+        if time.column.role != "time" and time.name in self._counted.roles:
+            wanted.add(time.name)
+        if self._call.default_epochs:  # The later rows will span enough days.
+            wanted |= {f"{time.name}.hour", f"{time.name}.weekday"}
+        return time.keep_lasting_parts(columns, n_periods, wanted)
+
+    def _find_update_order(self, earlier: Pipeline) -> TableOrder | None:
+        """An update goes by the model's column of times if it reads that, and else by its rows."""
+        given = self._call.params.time_name
+        if (name := (earlier.time or NO_TIME) if given == "auto" else given) == NO_TIME:
+            return None
+        column = earlier.encoder and earlier.encoder.columns.get(name)
+        time = EventTime(name, column) if column and not column.is_optional else None
+        return TableOrder(self.n_rows, self._train.budget, time)
+
+    @cached_property
+    def _matrix_timeline(self) -> Timeline | None:
+        return find_encoded_timeline(self.encode()[0], self._call.params.time_name)
 
     def encode(self) -> tuple[RowSource, RowSource | None]:
         forget_after = self._call.params.forget_after
@@ -136,7 +205,7 @@ class TableRows(FitRows):
             rows = read_blocks(self._train, self.classes), self._n_rows_with_copies
             self.encoder, _ = forget(self.encoder, *rows, forget_after)
         blocks = self.encoder.transform_blocks(
-            self._read_originals(), Masking(self.n_rows, self._seed)
+            self._read_in_order(), Masking(self.n_rows, self._seed)
         )
         data = _collect(map(self._weigh, blocks), self._train)
         if self._valid is None:
@@ -166,13 +235,26 @@ class TableRows(FitRows):
             self._train.weight or (earlier.weight if earlier else None),
             self._text_format,
             offset=get_offset_column(self._train) or (earlier.offset if earlier else None),
+            time=earlier.time if earlier else self.order.name if self.order else None,
         )
 
     def _read_originals(self) -> Iterator[TableBlock]:
         return self._blocks.merge(self.copies) or read_blocks(self._train, self.classes)
 
+    def _read_in_order(self) -> Iterator[TableBlock]:
+        """`_read_originals`, for a pass that also notes their times."""
+        blocks = self._read_originals()
+        return self.order.note_times(blocks) if self.order else blocks
+
     def _weigh(self, data: Dataset) -> Dataset:
         return weigh_classes(data, self._class_weights) if self._class_weights else data
+
+
+def _make_plain_encoder(params: Params) -> Encoder:
+    """Make one without joins and crosses, whose parameters are checked all the same."""
+    encoder = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
+    encoder.joined_names, encoder.params = (), replace(encoder.params, n_crosses=0)
+    return encoder
 
 
 def _collect(blocks: Iterator[Dataset], samples: Samples) -> RowSource:

@@ -16,7 +16,7 @@ from ffm_gpu.training.targets import Baseline, LabelStats
 
 _L2_STEP, _RATE_STEP, _MIN_COUNT_STEP = 3, 2, 3
 _FACTORS = (16, 32, 64)
-_N_CROSSES, _N_COARSE_BINS = 16, 16
+_N_CROSSES, _N_COARSE_BINS, _N_PERIODS = 16, 16, 8
 _GAIN_TO_REPEAT = 0.01
 _TRIES_PER_TRIAL = 10  # A random candidate may have been tried before.
 
@@ -96,6 +96,8 @@ class _Steps:
         yield "min_count", self._lower_min_count
         yield "joins", self._add_joins
         yield "l2", self._change_l2
+        if "n_periods" in self._best:
+            yield "n_periods", partial(self._switch, "n_periods", _N_PERIODS)
         yield "n_crosses", partial(self._switch, "n_crosses", _N_CROSSES)
         yield "n_factors", self._add_factors
         yield "learning_rate_scale", self._change_rate
@@ -157,7 +159,7 @@ class _Steps:
         self._n_joins_screened = len(joins)
         residuals = self._trials.find_residuals()
         proposed, work = self._trials.sample.propose_joins(self._best, residuals)
-        self._trials.work += work
+        self._trials.work += work * self._trials.options.speed  # A GPU does not speed it up.
         proposed = [join for join in proposed if join not in joins]
         if not proposed:
             return

@@ -1,5 +1,6 @@
 """A sample of raw rows, which is encoded as each candidate asks."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,18 +10,23 @@ import numpy as np
 from ffm_gpu.data.blocks import join
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
+from ffm_gpu.data.timeline import Timeline
 from ffm_gpu.encoding import Encoder
+from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.search.joins import propose_joins
 from ffm_gpu.search.samples import Candidate, Encoded, Sample
 from ffm_gpu.utils.arrays import Array
 
 ReadBlocks = Callable[[], Iterable[TableBlock]]
+SelectFields = Callable[[dict[str, Column], int], dict[str, Column]]
+"""Gives the columns as a model takes them, for a value of `n_periods`."""
 
 
 class TableSample(Sample):
-    """The columns are encoded once for each `min_count` and `n_coarse_bins`.
+    """The columns are encoded once for each `min_count`, `n_coarse_bins` and `n_periods`.
 
     Joins and crosses are added to those rows. Validation rows shape no encoder.
     """
@@ -28,26 +34,38 @@ class TableSample(Sample):
     def __init__(
         self,
         encoder: Encoder,
+        select_fields: SelectFields,
         n_rows: int,
         read_train: ReadBlocks,
         read_valid: ReadBlocks | None,
+        get_timeline: Callable[[], Timeline | None],
         finish: Callable[[Dataset], Dataset],
-        seed: int,
         budget: Budget,
-        n_scores: int = 1,
+        seed: int,
+        n_scores: int,
+        device: str,
     ) -> None:
         """`encoder` was fitted on all `n_rows`. Each encoded part goes through `finish`."""
-        super().__init__(
-            n_rows, len(encoder.fields), read_valid is not None, seed, budget, n_scores
-        )
-        self._encoder, self._finish, self._seed, self._budget = encoder, finish, seed, budget
-        self._by_columns: dict[tuple[int, int], tuple[Encoded, Dataset]] = {}
+        self._encoder, self._select_fields = encoder, select_fields
+        n_fields = self._count_fields(n_periods=0)
+        super().__init__(n_rows, n_fields, read_valid is not None, seed, budget, n_scores, device)
+        self._finish, self._budget = finish, budget
+        self._counted: dict[tuple[int, int], Encoder] = {}
+        self._by_columns: dict[tuple[int, int, int], tuple[Encoded, Dataset]] = {}
         self._train: list[TableBlock] = []
         self._valid: list[TableBlock] = []
+        drawn = []
         for block, numbers in _number_blocks(read_train()):
-            is_train, is_valid = self._split(numbers)
-            self._train += _select(block, is_train)
+            is_drawn = self._draw(numbers)
+            drawn += [(part, numbers[is_drawn]) for part in _select(block, is_drawn)]
+        timeline, train_numbers = get_timeline(), []
+        find_valid = self._choose_valid(timeline)
+        for block, numbers in drawn:
+            is_valid = find_valid(numbers)
+            self._train += _select(block, ~is_valid)
             self._valid += _select(block, is_valid)
+            train_numbers.append(numbers[~is_valid])
+        self._positions = timeline and timeline.positions[np.concatenate(train_numbers)]
         if read_valid:
             n_valid = sum(block.table.n_rows for block in read_valid())
             for block, numbers in _number_blocks(read_valid()):
@@ -55,12 +73,18 @@ class TableSample(Sample):
 
     def list_defaults(self) -> dict[str, Any]:
         params = self._encoder.params
-        return {
+        defaults: dict[str, Any] = {
             "min_count": params.choose_min_count(self.n_rows),
             "n_coarse_bins": params.choose_n_coarse_bins(self.n_rows),
             "n_crosses": 0,
             "joins": [],
         }
+        has_periods = self._count_fields(n_periods=2) > self._count_fields(n_periods=0)
+        return defaults | ({"n_periods": 0} if has_periods else {})
+
+    def _count_fields(self, n_periods: int) -> int:
+        columns = self._select_fields(self._encoder.columns, n_periods)
+        return sum(len(column.fields) for column in columns.values())
 
     def encode(self, candidate: Candidate) -> Encoded:
         (unmasked, valid, encoder), train = self._encode_columns(candidate)
@@ -69,6 +93,9 @@ class TableSample(Sample):
         masking = Masking(len(train), self._seed)
         train = replace(train, rows=encoder.add_combinations(train.rows, unmasked.rows, masking)[0])
         valid = replace(valid, rows=encoder.add_combinations(valid.rows, valid.rows)[0])
+        if self._positions is not None:
+            new_values = NewValues.of(encoder, train, self._positions, candidate["min_count"])
+            train = new_values.hide_in_training(train, self._positions, 0, self._seed)
         return Encoded(self._finish(train), self._finish(valid), encoder)
 
     def propose_joins(
@@ -78,9 +105,12 @@ class TableSample(Sample):
 
     def _encode_columns(self, candidate: Candidate) -> tuple[Encoded, Dataset]:
         """The rows with the columns' fields alone; and the training rows again, but masked."""
-        key = min_count, n_coarse_bins = candidate["min_count"], candidate["n_coarse_bins"]
-        if key not in self._by_columns:
-            encoder = self._fit_columns(min_count, n_coarse_bins)
+        sizes = candidate["min_count"], candidate["n_coarse_bins"]
+        n_periods = candidate.get("n_periods", 0)
+        if (key := (*sizes, n_periods)) not in self._by_columns:
+            self._counted[sizes] = self._counted.get(sizes) or self._fit_columns(*sizes)
+            encoder = copy.copy(self._counted[sizes])
+            encoder.columns = self._select_fields(encoder.columns, n_periods)
             train, valid = (join([*encoder.encode_columns(b)]) for b in (self._train, self._valid))
             masked = encoder.transform_blocks(self._train, Masking(len(train), self._seed))
             self._by_columns[key] = Encoded(train, valid, encoder), join([*masked])
@@ -91,7 +121,7 @@ class TableSample(Sample):
         is_default = min_count == defaults["min_count"]
         is_default &= n_coarse_bins == defaults["n_coarse_bins"]
         if is_default and self.has_eval_set and self.share == 1:
-            return whole.with_combinations((), 0, Dataset.from_rows([]))
+            return whole
         params = replace(
             whole.params, min_count=min_count, n_coarse_bins=n_coarse_bins, n_crosses=0
         )

@@ -1,6 +1,6 @@
 """Fit candidates on a sample and judge them, within a budget of work.
 
-Work is counted, not timed, so that one seed gives one result on every machine.
+Work is counted, not timed, so that one seed gives one result on each kind of device.
 """
 
 import math
@@ -13,24 +13,26 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ffm_gpu.backends.base import Layout
+from ffm_gpu.backends.work import count_row_work
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.vocabulary import Vocabulary
 from ffm_gpu.errors import DataError, DivergenceError, OutOfMemoryError
 from ffm_gpu.metrics import EvalMetric, Metric, has_one_label
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.params import Settings, Stopping
-from ffm_gpu.search.samples import Candidate, Encoded, Sample, count_row_work
+from ffm_gpu.search.samples import Candidate, Encoded, Sample
 from ffm_gpu.state import Epoch
 from ffm_gpu.training.callbacks import OnEpochEnd
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.utils.arrays import Array, move
 
 # Unless a count of trials is given, they may together take the work of so many epochs of the
-# defaults, and no more than about half a minute of one core.
+# defaults, and no more than about half a minute, of one core or of a GPU.
 _BUDGET_EPOCHS, _MOST_WORK = 600, 1e11
 _TRIAL_SHARE = 0.4  # of the budget, that one fit may take
 # Beyond that share, and beyond so many weights, a fit on all rows may exceed the defaults' by this.
 _MOST_WEIGHTS, _MOST_EXCESS = 2**26, 1.25
+_GPU_ROOM = 8  # A GPU's model may have so many times more weights: with its copies, 8 GB.
 _SCORING_WORK = 0.25  # of training's
 
 # A gain must pass this many standard errors to be followed up, and this many to leave the defaults.
@@ -66,6 +68,7 @@ class SearchOptions:
     device: DeviceOptions
     seed: int
     n_trials: int | None = None  # None leaves it to the budget.
+    speed: float = 1.0  # of the device, in CPU cores
 
     @property
     def metric(self) -> Metric | None:
@@ -193,10 +196,11 @@ class Trials:
     def _set_limits(self) -> None:
         if self.options.n_trials is None:
             first, share = self.get_fit(self.log[0]), self.sample.share
-            self._budget = min(_BUDGET_EPOCHS * first.epoch_work, _MOST_WORK)
+            self._budget = min(_BUDGET_EPOCHS * first.epoch_work, self.options.speed * _MOST_WORK)
             self._most_work = max(_TRIAL_SHARE * self._budget, _MOST_EXCESS * self.work / share)
             n_weights = first.model.state.weights.table.size
-            self._most_weights = max(_MOST_WEIGHTS, _MOST_EXCESS * n_weights / share)
+            room = _MOST_WEIGHTS * min(self.options.speed, _GPU_ROOM)
+            self._most_weights = max(room, _MOST_EXCESS * n_weights / share)
 
     def _try(self, number: int, candidate: Candidate) -> Trial | None:
         start, rival = time.perf_counter(), self.best if self.log else None

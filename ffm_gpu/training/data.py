@@ -4,12 +4,13 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import call
 
 import numpy as np
 
 from ffm_gpu.backends.base import Backend, Targets
-from ffm_gpu.data.copies import Copies, find_encoded_copies
+from ffm_gpu.data.copies import find_encoded_copies
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import (
     DiskCache,
@@ -24,7 +25,7 @@ from ffm_gpu.scoring.inputs import prepare_rows
 from ffm_gpu.state import State
 from ffm_gpu.training.loaders import InMemoryLoader, Loader, StreamingLoader
 from ffm_gpu.training.targets import LabelStats
-from ffm_gpu.utils.arrays import move
+from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.hashing import Purpose, derive_key
 from ffm_gpu.utils.threads import map_ahead
 
@@ -72,7 +73,7 @@ class TrainingData:
 
     def load(self, state: State, backend: Backend, trains: bool) -> Loader:
         """All rows, to train or to validate on."""
-        return self._divide(state, backend, trains, share=0.0, copies=None)[0]
+        return self._divide(state, backend, trains, share=0.0, is_held=None)[0]
 
     def split(
         self, state: State, backend: Backend, share: float, seeks_copies: bool
@@ -82,7 +83,13 @@ class TrainingData:
         If it `seeks_copies`, those of one row all go the same way.
         """
         copies = find_encoded_copies(self.rows) if seeks_copies else None
-        return self._divide(state, backend, True, share, copies)
+        key = derive_key(state.seed, Purpose.HOLD_OUT)
+        is_held = partial(copies.draw, share, key) if copies else None
+        return self._divide(state, backend, True, share, is_held)
+
+    def split_at(self, state: State, backend: Backend, mask: Array) -> tuple[Loader, Loader]:
+        """The rows outside a host `mask`, and those in it."""
+        return self._divide(state, backend, True, 0.0, lambda start, stop: mask[start:stop])
 
     def prepare(
         self, block: Dataset, state: State, backend: Backend, trains: bool
@@ -110,22 +117,29 @@ class TrainingData:
         return InMemoryLoader(rows, Targets(move(labels, xp, dtype), weights, offset))
 
     def _divide(
-        self, state: State, backend: Backend, trains: bool, share: float, copies: Copies | None
+        self,
+        state: State,
+        backend: Backend,
+        trains: bool,
+        share: float,
+        is_held: Callable[[int, int], Array] | None,
     ) -> tuple[Loader, Loader]:
-        """The kept rows and the held-out `share`: on the device for a Dataset, else on disk."""
+        """The kept rows and the held-out `share`: on the device for a Dataset, else on disk.
+
+        `is_held` marks those from a start up to a stop. Without it, they are drawn at random.
+        """
 
         def divide_block(block: Dataset, number: int, start: int) -> list[InMemoryLoader]:
             whole, stop = self.prepare(block, state, backend, trains), start + len(block)
             n_held = math.ceil(share * stop) - math.ceil(share * start)
-            if not (n_held or copies) and (block is self.rows or not trains):
+            if not (n_held or is_held) and (block is self.rows or not trains):
                 return [whole, replace(whole, members=backend.xp.arange(0))]
             # The disk cache keeps this order, which takes apart the neighbours in a sorted file.
             order = backend.shuffle(len(block), derive_key(state.seed, Purpose.HOLD_OUT, number))
             parts = order[n_held:], order[:n_held]
-            if copies:
-                drawn = copies.draw(share, derive_key(state.seed, Purpose.HOLD_OUT), start, stop)
-                is_held = move(drawn, backend.xp)[order]
-                parts = order[~is_held], order[is_held]
+            if is_held:
+                mask = move(is_held(start, stop), backend.xp)[order]
+                parts = order[~mask], order[mask]
             return [replace(whole, members=members) for members in parts]
 
         if isinstance(self.rows, Dataset):

@@ -4,11 +4,13 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from threading import Event
+from typing import NamedTuple
 
 from ffm_gpu.backends.base import Backend, Weights, copy_table
 from ffm_gpu.backends.classes import list_records
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
+from ffm_gpu.data.timeline import HeldOut
 from ffm_gpu.errors import DataError
 from ffm_gpu.losses import ScaledLoss
 from ffm_gpu.metrics import EvalMetric, Metric
@@ -25,7 +27,7 @@ from ffm_gpu.training.schedule import Schedule, Size, make_step_params, plan_sch
 from ffm_gpu.training.targets import Baseline, LabelStats, choose_scale
 from ffm_gpu.utils.arrays import Array
 
-_FEWEST_ROWS_TO_SPLIT = 50  # Of fewer, a tenth says nothing about when to stop.
+FEWEST_ROWS_TO_SPLIT = 50  # Of fewer, a tenth says nothing about when to stop.
 _SURE_COUNT = 100  # Rows that should hold so many of a class do hold some.
 _EPOCHS_WITHOUT_VALIDATION = 15  # libffm's default
 _MOST_ROWS_TO_REFIT = 500_000  # Beyond it, a tenth more rows is not worth half as much time again.
@@ -45,7 +47,18 @@ class FitOptions:
     seeks_copies: bool = True  # False where an encoder has merged them, from the raw rows
     forgets: bool = True  # False where an encoder does that for the model
     n_given_rows: int | None = None  # if that was more than `data` has, before copies were merged
+    held_out: HeldOut | None = None  # the rows of `data` that `eval_set` was made from
     interrupt: Event = field(default_factory=Event)  # acts as Ctrl-C does
+
+
+class _Split(NamedTuple):
+    """A fit's rows, by their use."""
+
+    train: Loader
+    n_epochs: int | None  # None to stop early
+    valid: Loader | None = None
+    validated_on: str | None = None
+    latest: Loader | None = None  # the rows of `FitOptions.held_out`, as training takes them
 
 
 def fit(
@@ -60,7 +73,7 @@ def fit(
     state = replace(state, settings=options.settings or state.settings)
     metric = Metric.of(options.eval_metric, state.loss)
     train_data = TrainingData.of(data, state, backend)
-    valid_data = None if eval_set is None else TrainingData.of(eval_set, state, backend)
+    valid_data = None if eval_set is None else TrainingData.of(eval_set, state, backend, train_data)
     state.has_offset = _check_offsets(state, train_data, valid_data)
     initial, checkpointer = replace(state, origin=None), None
     if options.checkpoint:
@@ -78,7 +91,8 @@ def fit(
         warn_of_long_fields(next(train_data.rows.blocks()))
 
     # Split the rows, and plan the epochs.
-    train, valid, n_epochs = _split(initial, backend, train_data, valid_data, options)
+    split = _split(initial, backend, train_data, valid_data, options)
+    train, n_epochs, valid, validated_on, latest = split
     patience = None if n_epochs else options.stopping.patience
     find_present = cache(partial(train.find_features, backend, initial.n_features))
     size = Size(
@@ -90,10 +104,12 @@ def fit(
     )
     one_class = replace(initial, weights=replace(initial.weights, layout=initial.class_layout))
     schedule = plan_schedule(one_class, size, n_epochs, find_present)
+    has_random_rows = valid is not None and valid_data is None
+    refits = latest is not None or (has_random_rows and schedule.is_averaged)
+    refits &= data.n_rows <= _MOST_ROWS_TO_REFIT
     n_copies = schedule.is_averaged + (patience is not None)  # the unaveraged and the best weights
+    n_copies += refits * (1 + len(initial.optimizer.state_names))
     trainer = _make_trainer(initial, backend, train_data, schedule, n_copies)
-    has_held_out = valid is not None and valid_data is None
-    refits = has_held_out and schedule.is_averaged and data.n_rows <= _MOST_ROWS_TO_REFIT
     present = None if initial.is_fitted else find_present()
 
     # From here on the weights change.
@@ -115,6 +131,7 @@ def fit(
         is_counted = resumes and state.origin is not None
         state = replace(initial, is_fitted=True)
         state.record_rows(options.n_given_rows or data.n_rows, is_counted)
+        state.training_info["validated_on"] = validated_on
         state.n_epochs += len(progress.history)
         state.record_history(progress.history, progress.best_epoch)
         callback = CallbackList(*options.callbacks)
@@ -131,6 +148,8 @@ def fit(
                 )
                 if is_complete and refits:
                     state.weights = _refit(trainer, train_data, baseline, progress)
+                elif is_complete and latest is not None:
+                    _train_on_latest(replace(trainer, state=replace(state)), latest, progress)
                 if checkpointer:
                     checkpointer.save(state, progress, has_ended=True)
             state.origin = None
@@ -165,17 +184,22 @@ def _split(
     train_data: TrainingData,
     valid_data: TrainingData | None,
     options: FitOptions,
-) -> tuple[Loader, Loader | None, int | None]:
-    """The rows to train on, any to validate on, and the count of epochs unless it stops early."""
+) -> _Split:
+    """Load the rows to train on and any to validate on."""
     stopping, n_epochs = options.stopping, options.stopping.n_epochs
-    if n_epochs is None and valid_data is None:
-        if train_data.rows.n_rows >= _FEWEST_ROWS_TO_SPLIT:
+    if valid_data:
+        valid = valid_data.load(state, backend, trains=False)
+        if options.held_out:
+            train, latest = train_data.split_at(state, backend, options.held_out.mask)
+            return _Split(train, None, valid, options.held_out.description, latest)
+        return _Split(train_data.load(state, backend, trains=True), n_epochs, valid, "eval_set")
+    if n_epochs is None:
+        if train_data.rows.n_rows >= FEWEST_ROWS_TO_SPLIT:
             train, held = train_data.split(state, backend, stopping.held_out, options.seeks_copies)
             if not _lacks_a_class(held, train_data.labels, state, backend):
-                return train, held, None
+                return _Split(train, None, held, f"a random {stopping.held_out:.0%} of the rows")
         n_epochs = min(_EPOCHS_WITHOUT_VALIDATION, stopping.max_epochs)
-    train = train_data.load(state, backend, trains=True)
-    return train, valid_data.load(state, backend, trains=False) if valid_data else None, n_epochs
+    return _Split(train_data.load(state, backend, trains=True), n_epochs)
 
 
 def _lacks_a_class(held: Loader, labels: LabelStats, state: State, backend: Backend) -> bool:
@@ -236,3 +260,12 @@ def _refit(first: Trainer, data: TrainingData, baseline: Baseline, progress: Pro
     trainer = replace(first, state=state, repeats=progress.history)
     trainer.fit(train, None, progress.best_epoch, patience=None)
     return state.weights
+
+
+def _train_on_latest(trainer: Trainer, latest: Loader, progress: Progress) -> None:
+    """Go on from the best epoch with one more, on the rows that were held out.
+
+    Like a refit, it is neither reported nor saved.
+    """
+    schedule = Schedule(trainer.schedule.get_params(progress.best_epoch + 1))
+    replace(trainer, schedule=schedule, progress=Progress()).fit(latest, None, 1, patience=None)

@@ -72,6 +72,7 @@ class Purpose(IntEnum):
     SEARCH = 4
     FOLD = 5
     NEGATIVES = 6
+    LAG = 7
 
 
 def derive_key(seed: int, purpose: Purpose, index: int = 0) -> int:

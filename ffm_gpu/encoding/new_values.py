@@ -1,0 +1,151 @@
+"""Let the rows of a log see only the values that earlier rows had made known.
+
+An encoder gives a value a feature for its count in the whole log. A training row would then know
+whether its id comes again, and the rare feature would learn about ids that end, where later rows
+need it for ids that begin. So training rows are encoded again as of their own time, and some of
+them as of an earlier one, as a model that has been in use for a while would see them.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ffm_gpu.data.dataset import Dataset
+from ffm_gpu.data.disk_cache import RowSource
+from ffm_gpu.data.timeline import number_blocks
+from ffm_gpu.encoding.encoder import Encoder
+from ffm_gpu.encoding.fields import RARE
+from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.hashing import Purpose, derive_key, uniform
+from ffm_gpu.utils.jit import compiled
+
+# This share of the rows is seen as of an earlier time, by up to this share of the log. They teach
+# new values' own features nothing, so more of them cost more than they bring. Joins are seen so in
+# all rows, since their chief lesson is whether a combination has occurred before.
+_LAGGING_SHARE, _LONGEST_LAG = 0.2, 0.25
+_MOST_EARLIER_ROWS = 64  # A larger count says next to nothing of a row's future.
+_ALWAYS = -np.inf
+
+
+@dataclass(frozen=True)
+class NewValues:
+    """For each feature: when it became known, and what stands for it until then.
+
+    Times are positions on a `Timeline`.
+    """
+
+    known_since: Array
+    fallbacks: Array  # its bin, or its field's rare feature
+    # An id beyond all earlier ones takes no bin.
+    in_range_since: Array
+    rare_features: Array
+    first_join: int  # the first feature of the joins
+    needs_earlier_rows: bool  # A value's first rows are too few for a feature.
+    longest_lag: float = _LONGEST_LAG
+
+    @classmethod
+    def of(cls, encoder: Encoder, data: RowSource, positions: Array, min_count: int) -> "NewValues":
+        """Go through the training rows, which lie on the host and at these `positions`."""
+        n_earlier = min(max(1, min_count - 1), _MOST_EARLIER_ROWS)
+        earliest = np.full((encoder.n_features, n_earlier), np.inf, dtype=np.float32)
+        for block, rows in number_blocks(data):
+            _note_earliest(earliest, *_list_features(block), positions[rows])
+        known_since, starts = earliest[:, -1].copy(), encoder.starts
+        fallbacks = np.arange(encoder.n_features, dtype=np.int32)
+        rare_features = (starts[:-1] + RARE).repeat(np.diff(starts)).astype(np.int32)
+        in_range_since = np.full(encoder.n_features, _ALWAYS, dtype=np.float32)
+        for (_, field), start in zip(encoder.fields, starts.tolist(), strict=False):
+            own = slice(start, start + field.n_features)
+            numbers = field.list_numbers() if field.n_bins else np.full(field.n_features, np.nan)
+            slots = field.find_fallbacks(numbers[field.first_known :])
+            fallbacks[own][field.first_known :] = start + slots
+            if field.is_id:
+                _note_range(numbers, known_since[own], in_range_since[own])
+        first_join = int(starts[len(encoder.field_columns)])
+        return cls(known_since, fallbacks, in_range_since, rare_features, first_join, min_count > 1)
+
+    def limit_to(self, features: Array) -> "NewValues":
+        """Take all other features to be known already, as in an update. No row lags then."""
+        known_since = np.full_like(self.known_since, _ALWAYS)
+        known_since[features] = self.known_since[features]
+        return replace(self, known_since=known_since, longest_lag=0)
+
+    def hide_in_training(
+        self, block: Dataset, positions: Array, first_row: int, seed: int
+    ) -> Dataset:
+        """Give the rows as of their own time, or of a random earlier one."""
+        own = positions if self.needs_earlier_rows else np.full(len(block), np.inf)
+        if not self.longest_lag:
+            return self.hide(block, own)
+        numbers = np.arange(first_row, first_row + len(block), dtype=np.uint64)
+        lags, draws = (
+            uniform(np.uint64(derive_key(seed, Purpose.LAG, index)), numbers) for index in range(2)
+        )
+        earlier = positions - np.float32(self.longest_lag) * lags
+        is_lagging = (draws < _LAGGING_SHARE) & (earlier >= 0)
+        return self.hide(block, np.where(is_lagging, earlier, own), earlier)
+
+    def hide(self, block: Dataset, cutoffs: Array, join_cutoffs: Array | None = None) -> Dataset:
+        """Give each row with only those values known that were so before its cutoff."""
+        by_row = np.stack([cutoffs, cutoffs if join_cutoffs is None else join_cutoffs], axis=1)
+        tables = self.known_since, self.fallbacks, self.in_range_since, self.rare_features
+        features = _hide(
+            *_list_features(block), by_row.astype(np.float32), self.first_join, *tables
+        )
+        shape = block.rows.features.shape
+        return replace(block, rows=replace(block.rows, features=features.reshape(shape)))
+
+
+def _note_range(numbers: Array, known_since: Array, in_range_since: Array) -> None:
+    """Write when a lower and a higher id than each slot's had both become known."""
+    (slots,) = (~np.isnan(numbers)).nonzero()
+    slots = slots[numbers[slots].argsort()]
+    lower = np.minimum.accumulate(known_since[slots])
+    higher = np.minimum.accumulate(known_since[slots[::-1]])[::-1]
+    in_range_since[slots] = np.maximum(lower, higher)
+
+
+def _list_features(block: Dataset) -> tuple[Array, Array]:
+    """Give the offsets and the flat features of an encoder's rows, which have no padding."""
+    rows = block.rows
+    if rows.offsets is None:
+        return rows.features.shape[1] * np.arange(len(rows) + 1), rows.features.ravel()
+    return rows.offsets, rows.features
+
+
+@compiled
+def _note_earliest(earliest: Array, offsets: Array, features: Array, positions: Array) -> None:
+    """Keep each feature's lowest positions, rising, in its row of `earliest`."""
+    last = earliest.shape[1] - 1
+    for row, position in enumerate(positions):
+        for entry in range(offsets[row], offsets[row + 1]):
+            feature, place = features[entry], last
+            if position < earliest[feature, last]:
+                while place and position < earliest[feature, place - 1]:
+                    earliest[feature, place] = earliest[feature, place - 1]
+                    place -= 1
+                earliest[feature, place] = position
+
+
+@compiled
+def _hide(
+    offsets: Array,
+    features: Array,
+    cutoffs: Array,
+    first_join: int,
+    known_since: Array,
+    fallbacks: Array,
+    in_range_since: Array,
+    rare_features: Array,
+) -> Array:
+    """`cutoffs` has one column for the features of the columns, and one for those of the joins."""
+    seen = np.empty_like(features)
+    for row in range(len(cutoffs)):
+        for entry in range(offsets[row], offsets[row + 1]):
+            feature = features[entry]
+            cutoff = cutoffs[row, int(feature >= first_join)]
+            if known_since[feature] >= cutoff:
+                is_outside = in_range_since[feature] >= cutoff
+                feature = rare_features[feature] if is_outside else fallbacks[feature]
+            seen[entry] = feature
+    return seen
