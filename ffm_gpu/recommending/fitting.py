@@ -1,5 +1,6 @@
 """From raw tables to a trained model: read them, search, train, and grow for more."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -43,6 +44,7 @@ _FEWEST_TO_STOP, _FEWEST_TO_SEARCH = 50, 500  # held-out interactions
 _EPOCHS_WITHOUT_VALIDATION = 15
 _LIKELY_EPOCHS = 30  # of a fit that stops early and of the final one, together
 _FEWEST_EPOCHS_TO_UPDATE = 4  # A new user starts from zero, and takes one step an epoch.
+_N_TABLES = 4  # in training: the weights, their accumulator, their average and the best
 _LAUNCHES_PER_STEP = 150  # Its array operations and uploads, with room for those that launch twice.
 
 
@@ -153,8 +155,9 @@ def _choose_device(
     """Resolve "auto". A GPU gains only where a step outlasts the launching of its kernels."""
     batch_size = data.choose_batch_size(Settings(batch_size=params.batch_size).batch_size)
     n_launches = _LAUNCHES_PER_STEP * n_epochs * len(data.log) / batch_size
-    work = n_epochs * data.count_work(check_integer("n_factors", n_factors))
-    return choose_device("auto", work, n_launches=n_launches)
+    layout = Layout.checked(2, data.sides.n_features, n_factors)
+    work, n_bytes = n_epochs * data.count_work(n_factors), 4 * _N_TABLES * math.prod(layout.shape)
+    return choose_device("auto", work, n_launches=n_launches, n_bytes=n_bytes)
 
 
 def _revise(values: dict[str, Any], params: RecommenderParams) -> dict[str, Any]:

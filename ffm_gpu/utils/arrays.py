@@ -144,8 +144,8 @@ def fill_on_gpu(target: Array, read: Callable[[Array, int], None]) -> None:
 def map_blocks(function: Callable[[slice], T], array: Array, n_threads: int) -> list[T]:
     """Call `function` on slices that cover the flat `array`, in order.
 
-    On the host they fit the cache, and threads share them. On a GPU they are as large as leaves
-    room for the function's temporaries.
+    On the host they fit the cache, and threads share them. On a GPU they are far larger, and only
+    bound the memory of the function's temporaries.
     """
     size = _GPU_BLOCK_SIZE if on_gpu(array) else _BLOCK_SIZE
     if array.size <= size:

@@ -111,6 +111,10 @@ def test_the_recommender_takes_a_gpu_only_for_long_steps(auto_finds_gpu, monkeyp
         patch.setattr(work, "_SECONDS_PER_LAUNCH", 0.05)
         assert fit(batch_size=200).model_.device == "cuda:0"
         assert fit(batch_size=2).model_.device == "cpu"
+        patch.setattr(backends, "_SURE_TO_FIT", 0)
+        patch.setattr(CudaBackend, "free_bytes", lambda self: 1000)
+        with pytest.warns(RuntimeWarning, match="Training needs"):
+            assert fit(batch_size=200).model_.device == "cpu"
 
     on_cpu.save(tmp_path / "model")
     loaded = load(tmp_path / "model").partial_fit(shop.LOG[200:220])

@@ -33,8 +33,8 @@ FLAT_THREADS = 256
 """The block size of the kernels that do not take a row per block."""
 
 PRODUCT_TILE = 64
-# Two sums add alike in either order. So vectors of up to `MAX_FACTORS` that are equal score so.
-PRODUCT_RUN = 512
+# The longest vectors take two runs, whose sums add alike in either order. So equal items tie.
+PRODUCT_RUN = 528
 MATMUL_CONSTANTS = (
     ("PRODUCT_TILE", PRODUCT_TILE),
     ("PRODUCT_RUN", PRODUCT_RUN),
