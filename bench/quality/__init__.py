@@ -1,1 +1,1 @@
-"""Test log loss at the default settings, beside libffm, LightGBM and CatBoost."""
+"""Test log loss at the default settings, on later rows and on random ones, beside the peers."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bench.quality.tables import Table
+from bench.quality.tables import TIME_PARTS, Part, Table
 from ffm_gpu import Dataset
 
 
@@ -25,15 +25,24 @@ BINNINGS = (
 """libffm gets whichever of these gives it the lowest validation loss."""
 
 
+def bin_numbers(table: Table, binning: Binning) -> Table:
+    """Replace numbers and timestamps by their bins, which are quantiles of the training rows."""
+    table = table.expand_timestamps(TIME_PARTS if binning.calendar else ["seconds"])
+    parts = [Part(frame.copy(), labels) for frame, labels in table.parts]
+    for name, values in table.train.frame.drop(columns=table.categories).items():
+        if values.nunique() > binning.most_values:
+            edges = values.quantile(np.arange(1, binning.n_bins) / binning.n_bins).unique()
+            for frame, _ in parts:
+                frame[name] = pd.cut(frame[name], [-np.inf, *edges, np.inf], labels=False)
+    return table.with_parts(*parts)
+
+
 def convert(table: Table, binning: Binning) -> list[Dataset]:
     """The three parts with one feature a field. Only the training rows decide the features."""
-    table = table.expand_timestamps(binning.calendar)
+    table = bin_numbers(table, binning)
     columns, n_features = [], 0
     for name in table.train.frame:
         values = [part.frame[name] for part in table.parts]
-        if name not in table.categories and values[0].nunique() > binning.most_values:
-            edges = values[0].quantile(np.arange(1, binning.n_bins) / binning.n_bins).unique()
-            values = [pd.cut(each, [-np.inf, *edges, np.inf], labels=False) for each in values]
         counts = values[0].value_counts(dropna=False)
         kept = counts.index[counts >= binning.threshold]
         columns.append([n_features + 1 + kept.get_indexer(each) for each in values])

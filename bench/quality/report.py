@@ -1,92 +1,150 @@
-"""The results as Markdown tables, real logs first, with each loss relative to libffm's."""
+"""The results as Markdown tables, later rows first, with each loss relative to a baseline's."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from importlib import metadata
+from collections.abc import Callable, Collection
 from statistics import mean, median
 from typing import NamedTuple
 
-from bench.quality.contenders import CONTENDERS, Figures
-from bench.report import describe_hardware, format_table
-
-_BASELINE = "libffm"
-_PACKAGES = ("ffm_gpu", "lightgbm", "catboost")
+from bench.quality.contenders import FITTED_ONCE, ON_RANDOM_ROWS, UPDATED, UPDATED_PEERS
+from bench.quality.entry import N_PARTS, Figures
+from bench.quality.record import LATER
+from bench.report import format_table
 
 
 class _Summary(NamedTuple):
     title: str
     describe: Callable[[list[float]], str]  # Gets the figure of each table.
+    rivals: Collection[str]  # The lowest of their figures divides the contender's.
     figure: str = "loss"
-    baseline: str | None = _BASELINE  # Its figure divides the contender's.
 
 
-_MEAN = _Summary("mean", lambda ratios: f"{mean(ratios) - 1:+.1%}")
-_MEDIAN = _Summary("median", lambda ratios: f"{median(ratios) - 1:+.1%}")
-_WORST = _Summary("worst", lambda ratios: f"{max(ratios) - 1:+.1%}")
-_TABLE_SUMMARIES = (_MEAN, _MEDIAN, _WORST)
-_LOG_SUMMARIES = (
-    _MEDIAN,
-    _WORST,
-    _Summary("libffm is better, out", lambda ratios: str(sum(ratio > 1 for ratio in ratios))),
-    _Summary("against CatBoost, median", _MEDIAN.describe, baseline="CatBoost"),
-    _Summary("time over CatBoost's, median", lambda r: f"{median(r):.3f}", "seconds", "CatBoost"),
-    _Summary("AUC, median", lambda aucs: f"{median(aucs):.4f}", "auc", None),
+class _Section(NamedTuple):
+    title: str
+    noun: str
+    baseline: str
+    contenders: Collection[str]
+    summaries: tuple[_Summary, ...]
+    shows_auc: bool = False
+
+
+def _mean(ratios: list[float]) -> str:
+    return f"{mean(ratios) - 1:+.1%}"
+
+
+def _median(ratios: list[float]) -> str:
+    return f"{median(ratios) - 1:+.1%}"
+
+
+def _worst(ratios: list[float]) -> str:
+    return f"{max(ratios) - 1:+.1%}"
+
+
+def _count_behind(ratios: list[float]) -> str:
+    return str(sum(ratio > 1 for ratio in ratios))
+
+
+_TIME = _Summary(
+    "time over CatBoost's, median", lambda ratios: f"{median(ratios):.3f}", ["CatBoost"], "seconds"
+)
+_AUC = _Summary("AUC, median", lambda aucs: f"{median(aucs):.4f}", [], "auc")
+_ON_THE_FUTURE = (
+    _Summary("median", _median, ["CatBoost"]),
+    _Summary("worst", _worst, ["CatBoost"]),
+    _Summary("worse than a constant, out", _count_behind, ["constant"]),
+)
+_AGAINST_LIBFFM = (_Summary("median", _median, ["libffm"]), _Summary("worst", _worst, ["libffm"]))
+
+_FITTED_ONCE = _Section(
+    "Later test rows: fitted once on the past",
+    "log",
+    "CatBoost",
+    FITTED_ONCE,
+    (*_ON_THE_FUTURE, _TIME, _AUC),
+)
+_UPDATED = _Section(
+    f"Later test rows: in {N_PARTS} parts, each scored and then learnt, with an update's time",
+    "log",
+    "CatBoost",
+    ["CatBoost", *UPDATED],
+    (
+        *_ON_THE_FUTURE,
+        _Summary("against the better updated peer, median", _median, UPDATED_PEERS),
+        _Summary("behind the better updated peer, out", _count_behind, UPDATED_PEERS),
+        _TIME,
+    ),
+)
+_LOGS = _Section(
+    "Random test rows, unless a log's own split is by time: real logs",
+    "real log",
+    "libffm",
+    ON_RANDOM_ROWS,
+    (
+        *_AGAINST_LIBFFM,
+        _Summary("libffm is better, out", _count_behind, ["libffm"]),
+        _Summary("against CatBoost, median", _median, ["CatBoost"]),
+        _TIME,
+        _AUC,
+    ),
+    shows_auc=True,
+)
+_TABLES = _Section(
+    "Random test rows: other tables",
+    "table",
+    "libffm",
+    ON_RANDOM_ROWS,
+    (_Summary("mean", _mean, ["libffm"]), *_AGAINST_LIBFFM),
 )
 
 
-def describe_run() -> dict:
-    versions = {}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return {"hardware": describe_hardware(), "versions": versions}
-
-
 def tabulate(record: dict) -> str:
+    later = dict(sorted(record.get(LATER, {}).get("tables", {}).items()))
+    updated = {name: table for name, table in later.items() if table["results"].keys() & UPDATED}
     logs = {name: table for name, table in record["tables"].items() if table.get("is_log")}
     others = {name: table for name, table in record["tables"].items() if name not in logs}
-    sections = (("real log", logs, _LOG_SUMMARIES), ("table", others, _TABLE_SUMMARIES))
-    return "\n\n".join(
-        format_table((title, "training rows", "columns", *CONTENDERS), _lines(tables, summaries))
-        for title, tables, summaries in sections
-        if tables
-    )
+    sections = ((_FITTED_ONCE, later), (_UPDATED, updated), (_LOGS, logs), (_TABLES, others))
+    return "\n\n".join(_format(section, tables) for section, tables in sections if tables)
 
 
-def _lines(tables: dict[str, dict], summaries: tuple[_Summary, ...]) -> list[list[str]]:
-    """A line for each table, and summaries over those that every contender present has run."""
+def _format(section: _Section, tables: dict[str, dict]) -> str:
+    header = (section.noun, "training rows", "columns", *section.contenders)
     lines = []
     for name, table in tables.items():
-        cells = [_cell(table, contender) for contender in CONTENDERS]
+        cells = [_cell(section, table["results"], contender) for contender in section.contenders]
         lines.append([name, f"{table['n_rows']:,}", str(table["n_columns"]), *cells])
+    lines += _summarise(section, [table["results"] for table in tables.values()])
+    return f"## {section.title}\n\n{format_table(header, lines)}"
 
-    present = {contender for table in tables.values() for contender in table["results"]}
-    complete = [table["results"] for table in tables.values() if set(table["results"]) == present]
-    for title, describe, figure, baseline in summaries:
-        if not complete or baseline not in {None, *present}:
+
+def _summarise(section: _Section, tables: list[dict[str, Figures]]) -> list[list[str]]:
+    """A line for each summary, over the tables that its rivals and all those present have run."""
+    present = {name for results in tables for name in results if name in section.contenders}
+    lines = []
+    for title, describe, rivals, figure in section.summaries:
+        complete = [results for results in tables if results.keys() >= {*present, *rivals}]
+        if not complete:
             continue
         cells = [
-            describe([_relative(results, contender, figure, baseline) for results in complete])
-            if contender in present - {baseline}
+            describe([_relative(results, contender, figure, rivals) for results in complete])
+            if contender in present and [contender] != list(rivals)
             else ""
-            for contender in CONTENDERS
+            for contender in section.contenders
         ]
         lines.append([f"**{title} of {len(complete)}**", "", "", *cells])
     return lines
 
 
-def _relative(results: dict[str, Figures], name: str, figure: str, baseline: str | None) -> float:
-    return results[name][figure] / (results[baseline][figure] if baseline else 1)
+def _relative(
+    results: dict[str, Figures], name: str, figure: str, rivals: Collection[str]
+) -> float:
+    return results[name][figure] / min((results[rival][figure] for rival in rivals), default=1)
 
 
-def _cell(table: dict, contender: str) -> str:
-    results = table["results"]
+def _cell(section: _Section, results: dict[str, Figures], contender: str) -> str:
     if contender not in results:
         return "absent"
     figures = results[contender]
-    text = f"{figures['loss']:.4f}"
-    if contender != _BASELINE and _BASELINE in results:
-        text = f"{_relative(results, contender, 'loss', _BASELINE) - 1:+.1%}"
-    if table.get("is_log"):
+    text = f"{figures['loss']:#.4g}"
+    if contender != section.baseline and section.baseline in results:
+        text = f"{_relative(results, contender, 'loss', [section.baseline]) - 1:+.1%}"
+    if section.shows_auc:
         text += f", AUC {figures['auc']:.4f}"
     return f"{text} ({figures['seconds']:.2f} s)"
