@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Schedulers send SIGTERM before they kill, which leaves time to save the model.
         with warnings.catch_warnings(), handling([signal.SIGTERM], signal.default_int_handler):
             warnings.showwarning = lambda message, *_: _complain(message)
-            options.device = open_backend(options.device, options.n_jobs).device
+            if options.device != "auto":  # That one waits until the work is known.
+                options.device = open_backend(options.device, options.n_jobs).device
             options.run(options)
     except OSError as error:
         cause = error.strerror or error

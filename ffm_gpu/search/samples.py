@@ -45,6 +45,8 @@ class Encoded(NamedTuple):
 class Sample(ABC):
     """Draws from `n_rows` rows, by their numbers, so that it does not matter how blocks are cut."""
 
+    valid_positions: Array | None = None  # of the validation rows, on any `Timeline`
+
     def __init__(
         self,
         n_rows: int,
@@ -88,7 +90,9 @@ class Sample(ABC):
         """Give a function that tells, by their numbers, which of the drawn rows validate."""
         if self.has_eval_set:
             return lambda numbers: np.zeros(len(numbers), dtype=bool)
-        if latest := timeline and timeline.hold_out(_LATEST_SHARE, self._seed):
+        if timeline and (latest := timeline.hold_out(_LATEST_SHARE, self._seed)):
+            (numbers,) = latest.mask.nonzero()
+            self.valid_positions = timeline.positions[numbers[self._draw(numbers)]]
             return lambda numbers: latest.mask[numbers]
         limit = _VALID_SHARE * self.share
         return lambda numbers: uniform(self._key, numbers.astype(np.uint64)) < limit
@@ -118,7 +122,7 @@ class EncodedSample(Sample):
         copies = None if eval_set else find_encoded_copies(data)
         train, valid, find_valid = [], [], self._choose_valid(timeline)
         for block, rows in number_blocks(data):
-            numbers = copies.originals[rows] if copies else np.r_[rows]
+            numbers = copies.originals[rows] if copies and not timeline else np.r_[rows]
             is_drawn, is_valid = self._draw(numbers), find_valid(numbers)
             train.append(select_rows(block, is_drawn & ~is_valid))
             valid.append(select_rows(block, is_drawn & is_valid))
