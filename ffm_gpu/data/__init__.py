@@ -3,6 +3,7 @@
     files         `Files`: the paths, and how to read them
     compression   unpacks them
     budget        how much memory rows may take
+    bounds        how long a line and how wide a table may be
 
 Rows of `(field, feature, value)` entries, which a model trains on:
 

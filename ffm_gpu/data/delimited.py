@@ -69,8 +69,11 @@ class DelimitedText:
         """The delimiter, as the one byte that it is in a chunk."""
         return to_one_byte(self.dialect.delimiter)
 
-    def _cut(self) -> Generator[memoryview, None, None]:
-        """Whole rows in UTF-8. A file without any gives one empty chunk."""
+    def _cut(self) -> Generator[memoryview | None, None, None]:
+        """Whole rows in UTF-8. A file without any gives one empty chunk.
+
+        None stands for a row that is too long. It waits its turn, so that its number is known.
+        """
         delimiter, mark = self.dialect.delimiter.encode(), self._mark.encode()
         with self.open() as file:
             read = _open_utf8(file, self.dialect.encoding)
@@ -84,11 +87,8 @@ class DelimitedText:
                 if end := _find_end_of_rows(text, mark):
                     yield memoryview(text)[:end]
                 elif len(text) > self.chunk_bytes:
-                    raise CellError(
-                        f"a row is longer than {self.chunk_bytes:,} bytes; close the quote that "
-                        "takes in the rows after it, or else raise max_data_memory or save the "
-                        "table as Parquet"
-                    )
+                    yield None
+                    return
                 text = text[end:]
                 if end and may_go_back:  # To read the rest again spares a copy of the next chunk.
                     file.seek(-len(text), io.SEEK_CUR)
@@ -96,7 +96,14 @@ class DelimitedText:
             if text or not end:
                 yield memoryview(text)
 
-    def _parse(self, chunk: memoryview) -> pa.Table:
+    def _parse(self, chunk: memoryview | None) -> pa.Table:
+        if chunk is None:
+            raise CellError(
+                f"a row is longer than {self.chunk_bytes:,} bytes; close the quote that takes in "
+                "the rows after it, or else save the table as Parquet. A row may take a 64th of "
+                "max_data_memory, up to 8 MB",
+                row=0,
+            )
         try:
             cells = self._read_csv(chunk)
         except pa.ArrowInvalid:

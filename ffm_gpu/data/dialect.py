@@ -25,7 +25,7 @@ _SAMPLE_LINES, _SAMPLE_BYTES, _MOST_TITLE_LINES = 200, 2**20, 50
 _LONG_CELL, _LONGEST_LINE = 1000, 2**23
 _PLACEHOLDER = "\x1f"
 _QUOTED = re.compile(r'(?<![^\n\t;,|])"[^"]*(?:""[^"]*)*"|["\']')
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _NO_HEADER = "pass --no-header or --columns (in Python, Files(header=False) or Files(columns=...))"
 
 Row = list[str]
@@ -142,17 +142,30 @@ def _find_delimiter(sample: list[str], of_training: str | None) -> str:
     sniffer.preferred = [_PLACEHOLDER if each == long else each for each in candidates]
     # It wants 19 lines in 20 to agree, so a short table needs more rows to outweigh its title.
     row = max(reversed(lines[-3:]), key=lambda line: sum(map(line.count, sniffer.preferred)))
+    marks = "".join(sniffer.preferred)
+    *lines, row = _abridge([*lines, row], marks)
     lines += [row] * (20 * _MOST_TITLE_LINES)
     with suppress(csv.Error):  # One column has no delimiter.
-        found = sniffer.sniff("\n".join(lines), "".join(sniffer.preferred)).delimiter
+        found = sniffer.sniff("\n".join(lines), marks).delimiter
         return long if found == _PLACEHOLDER else found
     return ","
+
+
+def _abridge(lines: list[str], marks: str) -> list[str]:
+    """Short lines that have equal counts of a mark just where `lines` do, as the sniffer asks."""
+    short = ["\0"] * len(lines)  # It would skip an empty one.
+    for mark in dict.fromkeys(marks):
+        counts = [line.count(mark) for line in lines]
+        ranks = sorted({0, *counts})
+        short = [line + mark * ranks.index(n) for line, n in zip(short, counts, strict=True)]
+    return short
 
 
 def _split(sample: list[str], delimiter: str) -> tuple[list[Row], list[int]]:
     """The rows, and the number of lines up to the end of each."""
     mark = to_one_byte(delimiter)
-    long_cell = re.compile(f'[^{re.escape(mark)}"\r\n]{{{_LONG_CELL},}}')  # csv would refuse it.
+    inner = f'[^{re.escape(mark)}"\r\n]'
+    long_cell = re.compile(f"(?<!{inner}){inner}{{{_LONG_CELL},}}")  # csv would refuse it.
     lines = (line.replace(delimiter, mark) for line in sample)
     shortened = (long_cell.sub("...", line) if len(line) > _LONG_CELL else line for line in lines)
     reader = csv.reader(shortened, delimiter=mark)

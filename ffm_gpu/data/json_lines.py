@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from ffm_gpu.data.bounds import check_width, explain_long_line
 from ffm_gpu.data.dialect import find_encoding
 from ffm_gpu.data.table import Table
 from ffm_gpu.errors import DataError
@@ -33,23 +34,37 @@ class JsonLines:
     open: Callable[[], io.BufferedReader]
     encoding: str | None
     chunk_bytes: int
+    line_limit: int
 
     def list_keys(self) -> list[str]:
         """Writers such as Spark leave a null's key out, so only a whole pass finds them all."""
-        return list(dict.fromkeys(chain.from_iterable(chain.from_iterable(self._parse()))))
-
-    def read(self, keys: Sequence[str]) -> Iterator[Table]:
-        n_rows = 0
+        keys: dict[str, None] = {}
         for records in self._parse():
-            columns = {key: [record.get(key) for record in records] for key in keys}
-            yield Table.of(columns, self.source).numbered_from(n_rows + 1).in_arrow()
-            n_rows += len(records)
+            keys |= dict.fromkeys(chain.from_iterable(records))
+            check_width(self.source, len(keys))
+        return list(keys)
+
+    def read(self, keys: Sequence[str], most_cells: int) -> Iterator[Table]:
+        """Every row gets a cell for every key, so short lines may make a large table."""
+        n_rows, size = 0, most_cells // max(1, len(keys)) + 1
+        for records in self._parse():
+            for start in range(0, len(records), size):
+                part = records[start : start + size]
+                columns = {key: [record.get(key) for record in part] for key in keys}
+                yield Table.of(columns, self.source).numbered_from(n_rows + 1).in_arrow()
+                n_rows += len(part)
 
     def _parse(self) -> Iterator[list[dict[str, Any]]]:
         """The objects of a chunk of lines at a time."""
         with self.open() as file:
             text, n_lines = io.TextIOWrapper(file, find_encoding(file.peek(), self.encoding)), 0
-            while lines := text.readlines(min(self.chunk_bytes, _LARGEST_CHUNK)):
+            while chunk := text.read(min(self.chunk_bytes, _LARGEST_CHUNK)):
+                rest = text.readline(self.line_limit + 1)
+                if len(rest) > self.line_limit:
+                    number = n_lines + chunk.count("\n") + 1
+                    complaint = explain_long_line(self.line_limit)
+                    raise DataError(f"{self.source} line {number}: {complaint}")
+                lines = (chunk + rest).removesuffix("\n").split("\n")
                 lines[0] = lines[0].removeprefix("\ufeff")
                 if (records := _load_objects(lines)) is None:
                     place = next(p for p, line in enumerate(lines) if _load_objects([line]) is None)

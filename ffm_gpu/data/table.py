@@ -151,7 +151,8 @@ class Table:
         return replace(self, columns={n: _chunk(self.cells(n)) for n in self.columns})
 
     def without(self, *names: str | None) -> "Table":
-        return replace(self, columns={n: c for n, c in self.columns.items() if n not in names})
+        dropped = set(names)
+        return replace(self, columns={n: c for n, c in self.columns.items() if n not in dropped})
 
     def select(self, mask: Array) -> "Table":
         """The rows of `mask`, which keep their numbers in messages."""

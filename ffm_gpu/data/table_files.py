@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ffm_gpu.data import arrow
+from ffm_gpu.data.bounds import check_width, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, open_unpacked
 from ffm_gpu.data.delimited import DelimitedText, find_totals
 from ffm_gpu.data.dialect import (
@@ -31,6 +32,7 @@ from ffm_gpu.data.files import Files, TextFormat, is_named_parquet
 from ffm_gpu.data.json_lines import JsonLines, is_json
 from ffm_gpu.data.table import Place, Table, match_names
 from ffm_gpu.errors import DataError
+from ffm_gpu.params import MAX_FIELDS
 from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.threads import count_threads
 
@@ -91,7 +93,9 @@ class TableFiles:
             while self._may_fit and (block := next(blocks, None)):
                 head.append(block)
                 n_bytes += _measure(block)
-                self._may_fit = n_bytes <= self._files.budget.resident_bytes
+                # Training is likely to refuse so wide a table, and should not wait for all of it.
+                is_too_wide = len(block.columns) > MAX_FIELDS
+                self._may_fit = n_bytes <= self._files.budget.resident_bytes and not is_too_wide
             block, all_blocks = None, _pop_first(head, blocks)
             if self._may_fit:
                 self._held = list(_regroup(head, n_bytes=np.inf))
@@ -140,7 +144,9 @@ class TableFiles:
             if file_format.endswith("parquet"):
                 tables = self._read_parquet(source, is_packed=file_format != "parquet")
             elif file_format == "json":
-                tables = self._open_json(source).read(self._json_keys)
+                tables = self._open_json(source).read(
+                    self._json_keys, self._block_bytes // _CELL_BYTES
+                )
             else:
                 tables = self._read_text(source, expected.without(partitions))
             for table in tables:
@@ -162,16 +168,18 @@ class TableFiles:
 
     def _open_json(self, source: str) -> JsonLines:
         open_file = partial(self._unpack, source)
-        return JsonLines(source, open_file, self._files.encoding, self._chunk_bytes)
+        line_limit = find_line_limit(self._files.budget.n_bytes)
+        return JsonLines(source, open_file, self._files.encoding, self._chunk_bytes, line_limit)
 
     @cached_property
     def _json_keys(self) -> list[str]:
-        keys: list[str] = []
+        keys: dict[str, None] = {}
         for source in self._files.paths:
             with self._explaining(source):
                 if self._detect_format(source) == "json":
-                    keys += self._open_json(source).list_keys()
-        return list(dict.fromkeys(keys))
+                    keys |= dict.fromkeys(self._open_json(source).list_keys())
+            check_width(self._files.name, len(keys))
+        return list(keys)
 
     def _read_text(self, source: str, expected: Expected) -> Iterator[Table]:
         open_file = partial(self._unpack, source)
@@ -179,6 +187,7 @@ class TableFiles:
             dialect = sniff(file, source, self._files, expected, self._dialect)
         if dialect is None:
             return
+        check_width(source, len(dialect.names))
         self._dialect = dialect
         if self.text_format == TextFormat():
             delimiter = None if dialect.delimiter in USUAL_DELIMITERS else dialect.delimiter
@@ -209,6 +218,7 @@ class TableFiles:
         # By default Arrow would hold a whole row group, which may be the whole file.
         with pa.OSFile(os.fsencode(path)) as stream:
             file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            check_width(source, file.metadata.num_columns)
             size = _count_batch_rows(file.schema_arrow, self._block_bytes)
             batches = file.iter_batches(size, use_threads=self._block_bytes >= _BLOCK_FOR_THREADS)
             yield from _read_batches(batches, file.schema_arrow, source)

@@ -22,6 +22,7 @@ import numpy as np
 
 from ffm_gpu.backends.rows import Rows, arrange
 from ffm_gpu.data.blocks import join
+from ffm_gpu.data.bounds import explain_long_line, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, open_unpacked
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.libffm.parsing import (
@@ -101,9 +102,9 @@ def read_blocks(
     Unless it `needs_fields`, a file may be libsvm text, which its first entries show.
     """
     n_threads = max(1, min(n_threads, n_bytes // _BYTES_PER_THREAD))
-    arena = _Arena(n_bytes // 16)
+    arena, line_limit = _Arena(n_bytes // 16), find_line_limit(n_bytes)
     for path in paths:
-        yield from _read_file(os.fspath(path), n_threads, arena, needs_fields)
+        yield from _read_file(os.fspath(path), n_threads, arena, needs_fields, line_limit)
 
 
 class _Arena:
@@ -133,10 +134,12 @@ class _Arena:
         return result
 
 
-def _read_file(source: str, n_threads: int, arena: _Arena, needs_fields: bool) -> Iterator[Dataset]:
+def _read_file(
+    source: str, n_threads: int, arena: _Arena, needs_fields: bool, line_limit: int
+) -> Iterator[Dataset]:
     """Chunks arrive in order, so the first fault is the first bad line."""
     line, first_row = 1, 0
-    with _open_chunks(source) as chunks:
+    with _open_chunks(source, line_limit) as chunks:
         entries, chunks = (None, chunks) if needs_fields else _find_first(FIRST_ENTRIES, chunks)
         has_fields = not (entries and lacks_fields(entries[0]))
         token, chunks = _find_first(FIRST_TOKEN, chunks)
@@ -172,42 +175,60 @@ def _find_first(
 
 
 @contextmanager
-def _open_chunks(path: PathLike) -> Iterator[Iterator[_Chunk]]:
+def _open_chunks(path: PathLike, line_limit: int) -> Iterator[Iterator[_Chunk]]:
     """Give the chunks of a file, a pipe or a compressed file, without any byte order mark."""
     with open_unpacked(path) as file:
         is_plain = not is_compressed(path) and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        yield _find_ranges(file) if is_plain and hasattr(os, "preadv") else _read_in_order(file)
+        cut = _find_ranges if is_plain and hasattr(os, "preadv") else _read_in_order
+        yield cut(file, line_limit)
 
 
-def _find_ranges(file: io.BufferedReader) -> Iterator[_Chunk]:
+def _find_ranges(file: io.BufferedReader, line_limit: int) -> Iterator[_Chunk]:
     """Look only for the cuts, and leave the reading to the threads."""
     size = os.fstat(file.fileno()).st_size
     start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
     while start < size:
-        end = file.seek(min(start + CHUNK_BYTES, size)) + len(_rest_of_line(file))
+        end = file.seek(min(start + CHUNK_BYTES, size))
+        if (rest := _rest_of_line(file, line_limit)) is None:
+            file.seek(start)
+            yield from _refuse_last_line(file.read(end - start), line_limit)
+            return
+        end += len(rest)
         yield _Chunk(end - start, partial(_fetch_range, file.fileno(), start))
         start = end
 
 
-def _read_in_order(file: io.BufferedReader) -> Iterator[_Chunk]:
+def _read_in_order(file: io.BufferedReader, line_limit: int) -> Iterator[_Chunk]:
     """Read in order what can be read in no other way."""
     mark = codecs.BOM_UTF8
     try:
         while start := file.read(CHUNK_BYTES):
-            text = (start + _rest_of_line(file)).removeprefix(mark)
+            if (rest := _rest_of_line(file, line_limit)) is None:
+                yield from _refuse_last_line(start.removeprefix(mark), line_limit)
+                return
+            text = (start + rest).removeprefix(mark)
             mark = b""
             yield _Chunk(len(text), partial(_fetch_bytes, text))
     except UnpackError as error:
         # The failure waits its turn as a chunk, so that a bad line before it is reported first.
-        yield _Chunk(0, partial(_fetch_damaged, error))
+        yield _Chunk(0, partial(_fetch_fault, str(error)))
 
 
-def _rest_of_line(file: io.BufferedReader) -> bytes:
-    """Like `readline`, but a lone CR ends a line too."""
-    parts = []
+def _refuse_last_line(text: bytes, line_limit: int) -> Iterator[_Chunk]:
+    """The whole lines of `text`, and then a chunk that fails in place of the long one."""
+    text = text[: max(text.rfind(b"\n"), text.rfind(b"\r")) + 1]
+    yield _Chunk(len(text), partial(_fetch_bytes, text))
+    yield _Chunk(0, partial(_fetch_fault, explain_long_line(line_limit)))
+
+
+def _rest_of_line(file: io.BufferedReader, limit: int) -> bytes | None:
+    """Like `readline`, but a lone CR ends a line too. None if it is longer than `limit`."""
+    parts, size = [], 0
     while ahead := file.peek(1):
         line_break = _LINE_BREAK.search(ahead)
         parts.append(file.read(line_break.end() if line_break else len(ahead)))
+        if (size := size + len(parts[-1])) > limit:
+            return None
         if line_break:
             break
     return b"".join(parts)
@@ -225,8 +246,8 @@ def _fetch_bytes(text: bytes, buffer: Array) -> None:
     buffer[:] = np.frombuffer(text, dtype=np.uint8)
 
 
-def _fetch_damaged(error: Exception, buffer: Array) -> None:
-    raise _ChunkError(str(error))
+def _fetch_fault(complaint: str, buffer: Array) -> None:
+    raise _ChunkError(complaint)
 
 
 class _Scratch(threading.local):
