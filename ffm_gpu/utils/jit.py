@@ -3,6 +3,9 @@
 Numba's own `cache=True` fails where no folder is writable. It also watches only a function's own
 file, though the machine code holds the code and the constants of other modules too. So our cache
 files are named after a digest of the function's module and of all that it imports from its package.
+
+`_define_cache` and `_compile_inlined` use private classes of Numba, only for speed. Each imports
+its own, and wherever it fails, Numba's public way takes its place.
 """
 
 import gc
@@ -16,14 +19,15 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
+from llvmlite.binding import get_host_cpu_name
 from numba import types
-from numba.core import caching, compiler
-from numba.core.codegen import JITCodeLibrary
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+Lower = Callable[[Any, Any, Any, Any], Any]
+"""Emits the code of a call, as `numba.extending.intrinsic` asks."""
 
 # Parsing the modules with `ast` would take a tenth of the import time.
 _IMPORT = re.compile(r"\n(?:from|import) ([\w.]+)(?: import (\([^)]*|.*))?")
@@ -36,12 +40,15 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
     if numba.config.DISABLE_JIT:
         return dispatcher
     dispatcher.compile = _pausing_collection()(dispatcher.compile)
-    with suppress(OSError, RuntimeError):  # The source is not a file, or no folder is writable.
+    with suppress(Exception):  # Such as where the source is not a file, or no folder is writable.
         source = Path(function.__code__.co_filename)
         depth = function.__module__.count(".") + (source.stem == "__init__")
         digest = _hash_sources(source.parents[depth], source)
         function.__qualname__ = f"{name}.{digest}"
-        dispatcher._cache = _Cache(function)
+        with suppress(Exception):
+            dispatcher._cache = _define_cache()(function)
+        if dispatcher.stats.cache_path is None:
+            dispatcher.enable_caching()
         _remove_stale_files(dispatcher.stats.cache_path, source.stem, digest)
     function.__qualname__ = name
     return dispatcher
@@ -49,7 +56,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 def get_processor() -> str:
     """The model that code is compiled for. The cache serves no other."""
-    return str(cpu_target.target_context.codegen().magic_tuple()[1])
+    return str(numba.config.CPU_NAME or get_host_cpu_name())
 
 
 class _AcceptsReadOnly:
@@ -67,16 +74,23 @@ class _AcceptsReadOnly:
                 raise
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
-        _locator_classes = tuple(
-            type(locator.__name__, (_AcceptsReadOnly, locator), {})
-            for locator in caching.CompileResultCacheImpl._locator_classes
-        )
+@cache
+def _define_cache() -> Any:
+    """Numba's class of caches, changed so that it reads a folder that it cannot write to."""
+    from numba.core import caching
 
-    def _guard_against_spurious_io_errors(self) -> AbstractContextManager[None]:
-        """A full disk, or a cache file of another user's, only costs a compilation."""
-        return suppress(OSError)
+    class Cache(caching.FunctionCache):  # type: ignore[misc]
+        class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
+            _locator_classes = tuple(
+                type(locator.__name__, (_AcceptsReadOnly, locator), {})
+                for locator in caching.CompileResultCacheImpl._locator_classes
+            )
+
+        def _guard_against_spurious_io_errors(self) -> AbstractContextManager[None]:
+            """A full disk, or a cache file of another user's, only costs a compilation."""
+            return suppress(OSError)
+
+    return Cache
 
 
 @contextmanager
@@ -100,23 +114,17 @@ def inlined(function: Callable[P, T]) -> Callable[P, T]:
     names = function.__code__.co_varnames
 
     @cache
-    def compile_for(*kinds: Any) -> Any:
-        flags, target = compiler.Flags(), cpu_target.target_context
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.forceinline, flags.error_model = True, "numpy"
-        library = _InlinedLibrary(target.codegen(), function.__name__)
-        typer = cpu_target.typing_context
-        return compiler.compile_extra(typer, target, function, kinds, None, flags, {}, library)
+    def compile_for(*kinds: Any) -> tuple[Any, Lower]:
+        try:
+            return _compile_inlined(function, kinds)
+        except numba.TypingError:  # The function itself is at fault.
+            raise
+        except Exception:
+            return _compile_plainly(function, kinds)
 
     def infer(typer: Any, *kinds: Any) -> Any:
         named = zip(names, kinds, strict=False)
-        result = compile_for(*(k if name == "n_lanes" else types.unliteral(k) for name, k in named))
-
-        def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
-            context.add_linking_libs([result.library])
-            return context.call_internal(builder, result.fndesc, call, args)
-
-        return result.signature, lower
+        return compile_for(*(k if name == "n_lanes" else types.unliteral(k) for name, k in named))
 
     # Numba reads the parameters from the signature, and takes the first for its own.
     signature = inspect.signature(function)
@@ -126,14 +134,44 @@ def inlined(function: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], intrinsic(prefer_literal=True)(infer))
 
 
-class _InlinedLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Numba would optimise each function and make its machine code, and then again its callers'."""
+def _compile_inlined(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tuple[Any, Lower]:
+    """The signature for these types, and what emits a call. It makes no machine code."""
+    from numba.core import codegen, compiler
+    from numba.core.registry import cpu_target
 
-    def _optimize_final_module(self) -> None:
-        pass
+    class Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+        """Numba would optimise each function and make its machine code, and again its callers'."""
 
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
+        def _optimize_final_module(self) -> None:
+            pass
+
+        def _finalize_final_module(self) -> None:
+            self._finalized = True
+
+    flags, target, typer = compiler.Flags(), cpu_target.target_context, cpu_target.typing_context
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.forceinline, flags.error_model = True, "numpy"
+    library = Library(target.codegen(), function.__name__)
+    result = compiler.compile_extra(typer, target, function, kinds, None, flags, {}, library)
+    description = result.fndesc
+    library.finalize()  # A fault must show now, and not in a caller.
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        context.add_linking_libs([library])
+        return context.call_internal(builder, description, call, args)
+
+    return result.signature, lower
+
+
+def _compile_plainly(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tuple[Any, Lower]:
+    """Like `_compile_inlined`, but through `njit`, which takes longer."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    dispatcher = numba.njit([kinds], forceinline=True, error_model="numpy", **options)(function)
+
+    def lower(context: Any, builder: Any, call: Any, args: Any) -> Any:
+        return context.get_function(numba.typeof(dispatcher), call)(builder, args)
+
+    return dispatcher.nopython_signatures[0], lower
 
 
 @cache

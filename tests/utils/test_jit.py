@@ -8,10 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numba
 import pytest
 
 import ffm_gpu
 from ffm_gpu.data.budget import Budget
+from ffm_gpu.encoding.values import integer_keys
 from ffm_gpu.utils import jit
 
 PACKAGE = Path(ffm_gpu.__file__).parent
@@ -72,6 +74,48 @@ def test_a_cache_that_cannot_be_written_is_still_read(toy):
 def test_a_cache_folder_may_be_lost_after_the_import(toy):
     lose = "import os; os.rmdir('toy/__pycache__'); open('toy/__pycache__', 'w')"
     assert ask(toy, lose) == (2, False)
+
+
+CHANGES = """
+from numba.core import caching, codegen
+del caching.CompileResultCacheImpl
+codegen.JITCodeLibrary = type("TakesOtherArguments", (), {})
+"""
+INLINING = """
+from numba import types
+from numba.extending import intrinsic
+from jit import compiled, inlined
+
+@intrinsic(prefer_literal=True)
+def read_constant(typer, n):
+    return types.int64(n), lambda context, *_: context.get_constant(types.int64, n.literal_value)
+
+@inlined
+def inner(x, n_lanes):
+    return x * read_constant(n_lanes)
+
+@inlined
+def outer(x):
+    return inner(x, 4) + inner(x, 8), 1 / (x - x)
+
+@compiled
+def answer():
+    return outer(2)[0] + (outer(2.0)[1] != 0)
+"""
+
+
+def test_a_change_to_numbas_private_classes_costs_only_speed(toy):
+    (toy / "__init__.py").write_text(CHANGES)
+    (toy / "top.py").write_text(INLINING)
+    assert [ask(toy), ask(toy)] == [(25, False), (25, True)]
+
+
+def test_this_numba_takes_the_fast_ways(monkeypatch):
+    """If it fails after an update of Numba, all still works, but compiles more slowly."""
+    monkeypatch.delattr(jit, "_compile_plainly")
+    double = jit.inlined(lambda x: 2 * x)
+    assert numba.njit(lambda: double(4))() == 8
+    assert isinstance(integer_keys._cache, jit._define_cache())
 
 
 def test_every_import_in_the_package_is_followed():
