@@ -43,9 +43,13 @@ def is_hidden(path: PathLike) -> bool:
     return any(part.startswith((".", "_")) for part in Path(path).parts)
 
 
-def open_unpacked(path: PathLike, name: PathLike | None = None) -> io.BufferedReader:
-    """The contents of `path`, which goes by `name` if it is a copy. Reads raise `UnpackError`."""
-    file, suffix = Path(path).open("rb"), _get_suffix(name or path)  # noqa: SIM115
+def open_unpacked(path: PathLike) -> io.BufferedReader:
+    return unpack(Path(path).open("rb"), path)
+
+
+def unpack(file: io.BufferedReader, name: PathLike) -> io.BufferedReader:
+    """The contents of a file called `name`. Reads raise `UnpackError`."""
+    suffix = _get_suffix(name)
     return io.BufferedReader(_Unpacker(file, suffix)) if suffix in _MODULES else file
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from ffm_gpu.data import arrow
 from ffm_gpu.data.bounds import check_width, find_line_limit
-from ffm_gpu.data.compression import UnpackError, is_compressed, open_unpacked
+from ffm_gpu.data.compression import UnpackError, is_compressed, unpack
 from ffm_gpu.data.delimited import DelimitedText, find_totals
 from ffm_gpu.data.dialect import (
     USUAL_DELIMITERS,
@@ -154,7 +154,7 @@ class TableFiles:
 
     def _detect_format(self, source: str) -> Literal["parquet", "packed parquet", "json", "text"]:
         """A name such as part.parquet.gz often has the ending of its pages, and is not packed."""
-        with open(self._locate(source), "rb") as file:  # noqa: PTH123
+        with self._open(source) as file:
             start = file.peek()
         if start.startswith(_PARQUET_START) or (start and is_named_parquet(source)):
             return "parquet"
@@ -210,31 +210,34 @@ class TableFiles:
     def _read_parquet(self, source: str, is_packed: bool) -> Iterator[Table]:
         from pyarrow import parquet
 
-        path = self._locate(source)
+        stream: Any
         if is_packed:  # It is read from its end, so it is unpacked first.
             with self._unpack(source) as packed:
-                copy = self._copy(packed)
-            path = _name_descriptor(copy)
-        # By default Arrow would hold a whole row group, which may be the whole file.
-        with pa.OSFile(os.fsencode(path)) as stream:
+                stream = io.BufferedReader(_CopyReader(self._copy(packed)))
+        else:
+            stream = self._open(source) if source in self._pipes else pa.OSFile(os.fsencode(source))
+        # Arrow's threads must not wait for Python, or the process may hang when it exits.
+        use_threads = isinstance(stream, pa.OSFile) and self._block_bytes >= _BLOCK_FOR_THREADS
+        with stream:
+            # By default Arrow would hold a whole row group, which may be the whole file.
             file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             check_width(source, file.metadata.num_columns)
             size = _count_batch_rows(file.schema_arrow, self._block_bytes)
-            batches = file.iter_batches(size, use_threads=self._block_bytes >= _BLOCK_FOR_THREADS)
+            batches = file.iter_batches(size, use_threads=use_threads)
             yield from _read_batches(batches, file.schema_arrow, source)
 
     def _unpack(self, source: str) -> io.BufferedReader:
-        return open_unpacked(self._locate(source), source)
+        return unpack(self._open(source), source)
 
-    def _locate(self, source: str) -> str:
-        """A name that opens the file any number of times. A pipe is copied for that."""
+    def _open(self, source: str) -> io.BufferedReader:
+        """The file from its start, any number of times. A pipe is copied for that."""
         if os.path.isfile(source):  # noqa: PTH113
-            return source
+            return Path(source).open("rb")
         if source not in self._pipes:
             self._files.mark_read(source)
             with Path(source).open("rb") as file:
                 self._pipes[source] = self._copy(file)
-        return _name_descriptor(self._pipes[source])
+        return io.BufferedReader(_CopyReader(self._pipes[source]))
 
     def _copy(self, file: io.BufferedReader) -> TempFile:
         copy = TempFile(self._files.budget.cache_dir)
@@ -281,9 +284,27 @@ def _pop_first(head: deque[Table], rest: Iterator[Table]) -> Iterator[Table]:
     yield from rest
 
 
-def _name_descriptor(copy: TempFile) -> str:
-    copy.file.seek(0)  # On macOS, all who open it share one position.
-    return f"/dev/fd/{copy.file.fileno()}"
+class _CopyReader(io.RawIOBase):
+    """Reads a temporary file, which has no name to open it by, from a position of its own."""
+
+    def __init__(self, copy: TempFile) -> None:
+        self._copy, self._position = copy, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._copy.n_bytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        part = np.frombuffer(buffer, np.uint8)[: max(0, self._copy.n_bytes - self._position)]
+        self._copy.read_into(part, self._position)
+        self._position += len(part)
+        return len(part)
 
 
 def _read_lazy_table(lazy: Any, source: str, block_bytes: int) -> Iterator[Table]:

@@ -107,6 +107,16 @@ def test_a_fault_in_a_late_block_is_named(end, message):
         list(stream("a.csv"))
 
 
+def test_passes_over_a_pipe_do_not_disturb_each_other():
+    os.mkfifo("pipe")
+    Thread(target=Path("pipe").write_text, args=[TEXT], daemon=True).start()
+    Path("a.csv").write_text(TEXT)
+    tables = stream("pipe")
+    firsts, seconds = zip(*zip(tables.scan(), tables.scan(), strict=True), strict=True)
+    assert len(firsts) > 1
+    assert gather(firsts) == gather(seconds) == gather([read_table("a.csv")])
+
+
 def test_a_truncated_file_is_refused():
     Path("a.csv.gz").write_bytes(gzip.compress(TEXT.encode())[:-100])
     with pytest.raises(DataError, match=r"a\.csv\.gz: .*pass a whole file"):
