@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -21,6 +22,7 @@ Write = Callable[[Sequence[Any], Array], None]
 _NUMBER = r"[-+](\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*\Z"
 _FORMULA = re.compile(rf"\s*(?!{_NUMBER})[-+=@]\s*\S")
 _ROWS_PER_PRINT = 2**14  # As Python objects, rows take ten times their size.
+_WITHOUT_CRLF = itemgetter(slice(-2))
 _PARQUET_MARK = b"ffm_gpu.predictions"  # a key of the file's metadata
 
 
@@ -97,7 +99,7 @@ def _print_rows(rows: Iterable[Iterable[Any]]) -> bytes:
     """Lines that end in LF. The writer ends them in CRLF, as only then does it quote a lone CR."""
     lines: list[str] = []
     csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
-    return "".join([line[:-2] + "\n" for line in lines]).encode(errors="backslashreplace")
+    return "\n".join([*map(_WITHOUT_CRLF, lines), ""]).encode(errors="backslashreplace")
 
 
 @contextmanager
