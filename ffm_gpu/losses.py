@@ -255,6 +255,7 @@ class PoissonLoss(Loss):
     description = "half the mean Poisson deviance"
     onnx_operator = "Exp"
     has_log_link = True
+    power: float = 1.0  # of the mean, with which the labels' variance grows
 
     def label_reader(self) -> LabelReader:
         return AmountReader()

@@ -399,6 +399,7 @@ class FFM:
         checkpoint: PathLike | None = None,
         checkpoint_every: float | None = None,
         grow: bool = False,
+        check_labels: bool = True,
     ) -> float:
         """Train on from the current weights, and return the last epoch's mean loss.
 
@@ -433,7 +434,10 @@ class FFM:
         checkpoint_every : float, optional
             Seconds between two checkpoints. By default, writing takes a twentieth of the time.
         grow : bool, default=False
-            First make room for the fields and features that are new in `data`.
+            First make room for the fields and features that are new in `data`, and score its rows.
+            `training_info` then has their "loss_before" and "ratio_before".
+        check_labels : bool, default=True
+            With `grow`, refuse labels that are far from all that the model predicts.
 
         Ctrl-C raises KeyboardInterrupt as usual, and leaves the best weights so far in the model.
         """
@@ -443,6 +447,7 @@ class FFM:
             reports += make_callbacks([callback], verbose=False)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         options = FitOptions(stopping, tuple(reports), file, grow, eval_metric=eval_metric)
+        options = replace(options, check_labels=bool(check_labels) if grow else None)
         check_encoder(eval_set, self.state.encoder_id)
         self.run_fit(self._check_rows(data), eval_set, options)
         return self.history[-1].train_loss
@@ -472,7 +477,7 @@ class FFM:
         """Grow the model by the fields and features that are new in `data`, and `fit` on it.
 
         The old weights and the optimiser's state stay, so growing changes no old row's score.
-        Only `forget_after` takes features away.
+        Only `forget_after` takes features away. Labels that look broken are refused.
         `n_epochs=None` stops early, and `options` are the other parameters of `fit`.
         """
         return self.fit(data, n_epochs, eval_set, grow=True, **options)

@@ -92,6 +92,16 @@ def print_columns(pipeline: Pipeline, tables: Any) -> None:
         print("For one number, such as a rating or a count, pass --loss squared or --loss poisson.")
 
 
+def print_start(model: FFM) -> None:
+    """Say how the model did on an update's rows, and which rows the fit has held out."""
+    info = model.state.training_info
+    if (loss := info["loss_before"]) is not None:
+        ratio = "" if info["ratio_before"] is None else f", ratio {info['ratio_before']:.3f}"
+        print(f"Before training on these rows: loss {loss:.5f}{ratio}.")
+    if info["validated_on"] not in (None, "eval_set"):
+        print(f"Validating on {info['validated_on']}.")
+
+
 def print_stop(model: FFM) -> None:
     if model.best_epoch != len(model.history):
         print(f"Auto-stop. Use model at {model.best_epoch}th iteration.")

@@ -14,10 +14,12 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.copies import Copies, find_encoded_copies
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, collect
+from ffm_gpu.data.timeline import ROWS, Timeline, number_blocks, select_rows
 from ffm_gpu.errors import DataError
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.fitting import EncodedRows, FitCall, fit_pipeline
+from ffm_gpu.pipelines.ordering import check_encoded_time, find_encoded_timeline
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, mix
@@ -31,11 +33,16 @@ Measures = dict[str, float]
 
 @dataclass(frozen=True)
 class Folds:
-    """Each run of `count` rows gives one to each fold, at random. A copy joins its original."""
+    """The rows to train on and those to score, for each fold. A copy joins its original.
+
+    With a `timeline`, the log is cut into `count + 1` periods. Each but the first is a fold, which
+    trains on all before it. Else each run of `count` rows gives one to each fold, at random.
+    """
 
     count: int
     seed: int
     copies: Copies | None
+    timeline: Timeline | None  # of all rows, copies included
 
     def check_size(self, n_rows: int) -> None:
         n_originals = self.copies.n_originals if self.copies else n_rows
@@ -43,8 +50,24 @@ class Folds:
             raise DataError(
                 f"--cv is {self.count}, but there are {n_originals} rows; use fewer folds."
             )
+        if self.timeline and len({0.0, *self._list_cutoffs(self.timeline)}) <= self.count:
+            raise DataError(
+                f"--cv is {self.count}, but too many rows share a time to make so many later "
+                "periods; use fewer folds, or --time none for random ones."
+            )
 
-    def assign(self, start: int, stop: int) -> Array:
+    def select(self, fold: int, is_held_out: bool, start: int, stop: int) -> Array:
+        """Tell which of the rows `start:stop` this fold scores, or else trains on."""
+        if self.timeline is None:
+            return (self._assign_at_random(start, stop) == fold) == is_held_out
+        cutoffs, positions = self._list_cutoffs(self.timeline), self.timeline.positions[start:stop]
+        folds = np.searchsorted(cutoffs, positions, side="right") - 1
+        return folds == fold if is_held_out else folds < fold
+
+    def _list_cutoffs(self, timeline: Timeline) -> list[float]:
+        return [timeline.find_cutoff((fold + 1) / (self.count + 1)) for fold in range(self.count)]
+
+    def _assign_at_random(self, start: int, stop: int) -> Array:
         numbers = self.copies.originals[start:stop] if self.copies else np.arange(start, stop)
         runs, places = np.divmod(numbers.astype(np.uint64), np.uint64(self.count))
         shifts = mix(np.uint64(derive_key(self.seed, Purpose.FOLD)), runs) % np.uint64(self.count)
@@ -61,14 +84,14 @@ class TextRows:
         return fit_pipeline(partial(EncodedRows, self.data, self.eval_set), call)
 
     def cross_validate(self, call: FitCall, count: int) -> Iterator[Measures]:
-        folds = Folds(count, _get_seed(call), find_encoded_copies(self.data))
+        check_encoded_time(time := call.params.time_name)
+        timeline = find_encoded_timeline(self.data, time) if time == ROWS else None
+        folds = Folds(count, _get_seed(call), find_encoded_copies(self.data), timeline)
         folds.check_size(self.data.n_rows)
 
         def select(fold: int, is_held_out: bool) -> Iterator[Dataset]:
-            start = 0
-            for block in self.data.blocks():
-                is_in_fold = folds.assign(start, start := start + len(block)) == fold
-                yield block.take(np.flatnonzero(is_in_fold == is_held_out))
+            for block, rows in number_blocks(self.data):
+                yield select_rows(block, folds.select(fold, is_held_out, rows.start, rows.stop))
 
         for fold in range(count):
             rest = collect(select(fold, is_held_out=False), self.budget)
@@ -94,10 +117,8 @@ class FileRows:
         from ffm_gpu.pipelines.tables import TableRows
 
         whole = TableRows(self.train, self.eval_set, call, _get_seed(call))
-        folds, call = (
-            Folds(count, _get_seed(call), whole.copies),
-            replace(call, classes=whole.classes),
-        )
+        folds = Folds(count, _get_seed(call), whole.copies, whole.place_all_rows())
+        call = replace(call, classes=whole.classes)
         folds.check_size(whole.n_rows)
         # A fold has been sampled as the other rows have, so it is scored with no correction.
         call = replace(call, params=replace(call.params, negative_sampling_rate=1.0))
@@ -125,5 +146,5 @@ class _FoldTables:
 
         start = 0
         for table in map(drop_empty_rows, self.tables):
-            is_in_fold = self.folds.assign(start, start := start + table.n_rows) == self.fold
-            yield table.select(is_in_fold == self.is_held_out)
+            rows = start, (start := start + table.n_rows)
+            yield table.select(self.folds.select(self.fold, self.is_held_out, *rows))

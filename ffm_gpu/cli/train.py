@@ -19,6 +19,7 @@ from ffm_gpu.cli.reports import (
     print_choice,
     print_columns,
     print_folds,
+    print_start,
     print_stop,
 )
 from ffm_gpu.cli.rows import FileRows, TextRows
@@ -78,6 +79,8 @@ def add_arguments(command: ArgumentParser) -> None:
     group.add_argument("--checkpoint", metavar="FILE", help="save the run here, and resume from it")
     group.add_argument("--checkpoint-every", metavar="SECONDS", type=float)
     group.add_argument("--from", dest="start", metavar="MODEL", help="grow it, and train it on")
+    purpose = "with --from, train on labels that look broken, after a real change"
+    group.add_argument("--no-check-labels", dest="check_labels", action="store_false", help=purpose)
     tables = flags.add_table_group(command)
     tables.add_argument("--label", metavar="COLUMN", help="what to predict; makes TRAIN a table")
     flags.add_flags(tables, TABLE_FLAGS)
@@ -192,6 +195,8 @@ def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: _Hooks) 
             print_choice(pipeline)
         if not options.quiet and isinstance(rows, FileRows):
             print_columns(pipeline, rows.eval_set and (part.rows for part in rows.eval_set))
+        if not options.quiet:
+            print_start(pipeline.model)
 
     if not options.quiet:
         metric = options.metric or str(call.params.eval_metric or "")
@@ -280,7 +285,9 @@ def _plan_fit(options: Namespace, stopping: Stopping, earlier: Pipeline | None) 
         given["eval_metric"] = options.metric
     params = Params.of(given | {"verbose": False, "callbacks": None})
     Metric.of(params.eval_metric, loss)
-    call = FitCall(params, loss, earlier, stopping.n_epochs if earlier else None)
+    call = FitCall(
+        params, loss, earlier, stopping.n_epochs if earlier else None, options.check_labels
+    )
     if getattr(options, "loss", None) == LOGISTIC.name:
         return replace(call, why_only_two="--loss logistic is for two classes, so drop it for more")
     return call

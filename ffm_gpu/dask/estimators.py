@@ -111,6 +111,7 @@ def _plan(estimator: FFMEstimator, options: dict[str, Any]) -> FitCall:
     """`options` take the place of the estimator's parameters, but their callbacks join its own."""
     if options.pop("grow", False):
         call = estimator.plan_partial_fit(options.pop("classes", None))
+        call = replace(call, check_labels=options.pop("check_labels", True))
     else:
         call = estimator.plan_fit()
     if options["n_epochs"] is None:

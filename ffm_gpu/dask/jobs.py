@@ -24,6 +24,7 @@ from ffm_gpu.state import Epoch, State
 from ffm_gpu.training.callbacks import Callback, OnStart
 from ffm_gpu.training.checkpoint import CheckpointFile
 from ffm_gpu.training.fit import FitOptions, fit
+from ffm_gpu.training.label_check import Measures
 from ffm_gpu.utils.arrays import Array, move
 
 
@@ -44,6 +45,8 @@ class FitJob:
     seeks_copies: bool
     n_given_rows: int | None
     held_out: HeldOut | None
+    check_labels: bool | None
+    measures: Measures | None
     eval_metric: EvalMetric
     checkpoint: tuple[Path, float | None, dict[str, Any] | None] | None
     waits_for_callbacks: bool
@@ -59,6 +62,8 @@ class FitJob:
             options.seeks_copies,
             options.n_given_rows,
             options.held_out,
+            options.check_labels,
+            options.measures,
             options.eval_metric,
             checkpoint=(Path(file.path).absolute(), file.every, file.search) if file else None,
             waits_for_callbacks=not all(isinstance(each, OnStart) for each in options.callbacks),
@@ -80,6 +85,8 @@ class FitJob:
             seeks_copies=self.seeks_copies,
             n_given_rows=self.n_given_rows,
             held_out=self.held_out,
+            check_labels=self.check_labels,
+            measures=self.measures,
             interrupt=context.interrupt,
         )
         fit(state, context.backend, train, valid, options)

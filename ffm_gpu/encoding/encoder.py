@@ -328,6 +328,12 @@ class Encoder:
         for block in blocks:
             yield block.to_dataset(self._encode_columns(self.match(block.table))[0])
 
+    def encode_blocks(self, blocks: Iterable[TableBlock]) -> Iterator[Dataset]:
+        """The rows with all fields, and no warning of unseen values."""
+        for block in blocks:
+            table = self.match(block.table)
+            yield block.to_dataset(self._encode(table)[0], table.source)
+
     def add_combinations(
         self, rows: Rows, unmasked: Rows, masking: Masking | None = None
     ) -> tuple[Rows, Array]:

@@ -78,6 +78,8 @@ def summarize(encoder: "Encoder", bytes_per_feature: int, table: Any = None) -> 
         fields = (field for _, field in encoder.fields)
         pairs = zip(fields, np.split(counts, encoder.starts[1:-1]), strict=True)
         drifts = [measure_drift(field, own, encoder.params) for field, own in pairs]
+        for number in _find_time_fields(encoder):  # Time moves on in every healthy log.
+            drifts[number] = None
         changes = zip(unseen.tolist(), drifts, strict=True)
     roles: list[str] = [encoder.columns[name].role for name in encoder.field_columns]
     roles += ["join"] * len(encoder.joins.fields if encoder.joins else ())
@@ -92,6 +94,14 @@ def summarize(encoder: "Encoder", bytes_per_feature: int, table: Any = None) -> 
     ignored = (name for name in encoder.names if name not in encoder.columns)
     summary.extend(FieldSummary(name, "ignore", 0, 0, 0.0, None) for name in ignored)
     return summary
+
+
+def _find_time_fields(encoder: "Encoder") -> list[int]:
+    """Give the numbers of the fields that are parts of a time, and of the joins that have one."""
+    names = encoder.field_columns
+    parts = [n for n, name in enumerate(names) if encoder.columns[name].role == "time"]
+    joins = encoder.joins.parts.tolist() if encoder.joins else ()
+    return parts + [n for n, join in enumerate(joins, len(names)) if set(join) & set(parts)]
 
 
 def _format_bytes(n_bytes: int) -> str:

@@ -70,8 +70,8 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
             Rows to score need an offset too: that column, or else the argument `offset`.
         eval_set : tuple, optional
             `(X, y)`, `(X, y, sample_weight)` or `(X, y, sample_weight, offset)` to stop early on.
-            By default, a share of the training rows is held out. If rows are ordered in time,
-            pass the latest ones.
+            It is never trained on. By default, the latest training rows are held out, or random
+            ones if there is no order of `time`, and the model then learns from them too.
             Files or a table alone serve if they have the label as a column of the same name.
         checkpoint, checkpoint_every : optional
             A file to save the run in as it goes, and the seconds between two saves, as for
@@ -95,8 +95,11 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         eval_set: Any = None,
         checkpoint: PathLike | None = None,
         checkpoint_every: float | None = None,
+        check_labels: bool = True,
     ) -> Self:
         """Train on from the current model, for one epoch unless `n_epochs` is set.
+
+        The rows are scored first, for the "loss_before" and "ratio_before" in `training_info_`.
 
         Values that are frequent in these rows get features of their own, which start as copies of
         those that stood for them. Roles, bins and the optimiser's state stay. The first call makes
@@ -109,8 +112,10 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         ----------
         classes : array of shape (n_classes,), optional
             Needed only in a classifier's first call, if its rows lack one of the classes.
+        check_labels : bool, default=True
+            Refuse labels that are far from all that the model predicts. False is for a real change.
         X, y, sample_weight, offset, eval_set, checkpoint, checkpoint_every
-            As for `fit`.
+            As for `fit`. A column of weights that an earlier call named is used again.
         """
         call = self.plan_partial_fit(classes)
         if call.earlier and call.earlier.encoder and not as_files(X):
@@ -118,7 +123,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         train = inputs.read_training_rows(X, y, sample_weight, self.roles, offset)
         valid = None if eval_set is None else inputs.read_eval_set(eval_set, train)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
-        return self.run_fit(train, valid, replace(call, checkpoint=file))
+        return self.run_fit(train, valid, replace(call, checkpoint=file, check_labels=check_labels))
 
     def plan_fit(self) -> FitCall:
         """The call of `fit_pipeline` that `fit` makes. Dask changes it before `run_fit`."""
@@ -302,8 +307,8 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     """A Field-aware Factorization Machine for 2 to 100 classes, fitted on a raw table.
 
     Each column becomes a field, and training stops early. A search chooses `n_factors`, `l2`,
-    `learning_rate_scale`, `min_count`, `n_coarse_bins`, `n_crosses` and `joins`, except for those
-    that you set. None stands for a parameter's default.
+    `learning_rate_scale`, `min_count`, `n_coarse_bins`, `n_crosses`, `joins` and `n_periods`,
+    except for those that you set. None stands for a parameter's default.
 
     Three classes or more are fitted together, by softmax. They share the encoder, and each has
     weights of its own, so memory and time grow in proportion.
@@ -346,8 +351,12 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
         Epochs without a lower validation loss, after which training stops.
     held_out : float, default=0.1
         The share of the rows to validate on, if there is no `eval_set`.
+    time : str, default="auto"
+        The column of event times, by which the latest rows validate; "rows" if the rows' own order
+        is that of time; or "none" to validate on random rows. "auto" looks for the column.
+        `training_info_["validated_on"]` tells the outcome. See docs/time.md.
     roles : dict, optional
-        Overrides how columns are read, as in `{"user": "hash", "row_id": "ignore"}`.
+        Overrides how columns are read, as in `{"user": "hash", "date.hour": "ignore"}`.
         `help(Encoder)` lists the roles.
     min_count : int or "auto", default="auto"
         Rows that a value needs for a feature of its own. Unsearched, it is 3, or 10 from
@@ -364,6 +373,9 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     joins : list of tuples, or "auto", default="auto"
         Each, such as `("user", "item")`, adds two or three columns together as one more category.
         Unsearched, there are none.
+    n_periods : int or "auto", default="auto"
+        Cuts the days of the event time into so many periods, of which later rows count as the last.
+        The model then follows a trend. A search tries 8. Unsearched, it is 0.
     forget_after : int, optional
         A value that has not occurred in the last so many training rows, through all calls of
         `partial_fit`, loses its feature and scores as unseen. It may earn a new one. That bounds
@@ -372,7 +384,7 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
         For a sparse matrix, the field of each column. Its values are used as they are.
         With `field_aware=False`, a sparse matrix needs none.
     device : {"auto", "cuda", "cuda:N", "cpu"}, default="auto"
-        "auto" takes a GPU that works, or else the CPU.
+        "auto" takes a GPU that works, unless the fit is so small that the CPU ends sooner.
     n_jobs : int, optional
         CPU threads; all cores by default.
     random_state : int or RandomState, optional

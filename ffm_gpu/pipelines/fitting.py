@@ -2,12 +2,13 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from ffm_gpu.data.copies import Copies
+from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.timeline import Timeline
 from ffm_gpu.losses import Loss
@@ -30,6 +31,8 @@ from ffm_gpu.training.callbacks import OnStart, make_callbacks
 from ffm_gpu.training.checkpoint import CheckpointFile, read_seed
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.training.growth import Renumbering
+from ffm_gpu.training.label_check import check_update
+from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.atomic import check_writable
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class FitCall:
     loss: Loss
     earlier: Pipeline | None = None  # to train on from
     default_epochs: int | None = None  # where `params` have no count; None stops early
+    check_labels: bool = True  # against the predictions of any earlier model
     classes: Classes | None = None  # for a first call whose rows may lack one
     checkpoint: CheckpointFile | None = None
     on_start: Callable[[Pipeline], object] = lambda pipeline: None  # once all input is checked
@@ -85,6 +89,10 @@ class FitRows(ABC):
     @abstractmethod
     def encode(self) -> tuple[RowSource, RowSource | None]:
         """Both parts as a model takes them."""
+
+    def score_with(self, earlier: Pipeline) -> Iterator[tuple[Dataset, Array]] | None:
+        """The rows and their raw scores. None where training takes them just as `earlier` does."""
+        return None
 
     def warn_of_faults(self, data: RowSource) -> None:  # noqa: B027
         """Name the columns of the encoded rows that are likely to be there by mistake."""
@@ -155,6 +163,9 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
         data, eval_set = rows.encode()
         if is_whole_fit or earlier:
             rows.warn_of_faults(data)
+        scored, measures = rows.score_with(earlier) if earlier else None, None
+        if earlier and scored:
+            measures = check_update(earlier.model.state, scored, call.check_labels)
         held_out, new_values = None, rows.find_new_values(data)
         if eval_set is None and stopping.n_epochs is None and (timeline := rows.get_timeline()):
             latest = hold_out_latest(data, timeline, new_values, stopping.held_out, seed)
@@ -184,6 +195,8 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
             forgets=not pipeline.encoder,
             n_given_rows=len(rows.copies.originals) if rows.copies else None,
             held_out=held_out,
+            check_labels=call.check_labels if earlier and not scored else None,
+            measures=measures,
         )
         model.run_fit(data, eval_set, options)
     return pipeline

@@ -127,11 +127,21 @@ def expect_like(samples: Samples, pipeline: Pipeline) -> Samples:
     """`samples`, to be read as the training rows were, with their weight and offset by default."""
     samples = with_offset(samples, pipeline.offset)
     if isinstance(samples, LabelledRows):
-        return samples
+        return _with_weight(samples, pipeline.weight)
     if not samples.weight:
         samples = replace(samples, weight=pipeline.weight, may_lack_weights=True)
     expect_columns(samples, pipeline.encoder, pipeline.text_format)
     return samples
+
+
+def _with_weight(samples: LabelledRows, column: str | None) -> LabelledRows:
+    """`samples` with the weights in this column, if they have it and no others."""
+    if not (column and samples.weights is None and isinstance(samples.rows, Table)):
+        return samples
+    if column not in (table := samples.rows.respell([column])).columns:
+        return samples
+    weights = Labels(table, column).read_weights()
+    return replace(samples, rows=table.without(column), weights=weights, weight=column)
 
 
 def expect_columns(samples: Samples, encoder: object, text_format: TextFormat) -> None:
@@ -182,7 +192,8 @@ def predict_blocks(
     """Each block's labels, predictions and weights, on the host."""
     encoder = pipeline.encoder or pipeline.field_map
     assert encoder is not None
-    expect_like(samples, pipeline)  # Its weights count only if they are asked for.
+    if isinstance(samples, LabelledTables):
+        expect_like(samples, pipeline)  # Its weights count only if they are asked for.
     samples = with_offset(samples, pipeline.offset)
     blocks = read_blocks(samples, pipeline.classes)
     for data in encoder.transform_blocks(map(visit, blocks) if visit else blocks):

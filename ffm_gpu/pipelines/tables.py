@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -50,6 +51,7 @@ from ffm_gpu.search.samples import EncodedSample, Sample
 from ffm_gpu.search.tables import TableSample
 from ffm_gpu.training.checkpoint import read_checkpoint
 from ffm_gpu.training.growth import Renumbering, has_grown_for
+from ffm_gpu.utils.arrays import Array
 
 
 class TableRows(FitRows):
@@ -138,6 +140,17 @@ class TableRows(FitRows):
             return self._matrix_timeline
         return self.order.get_timeline() if self.order else None
 
+    def place_all_rows(self) -> Timeline | None:
+        """Make a timeline that has the copies too, unless the order is a guess."""
+        if self.order is None or self.order.is_guess:
+            return None
+        if self.order.time is None:
+            originals = self.copies.originals if self.copies else None
+            return Timeline.of(self._n_rows_with_copies, originals, self._train.budget)
+        order = replace(self.order, n_rows=self._n_rows_with_copies)
+        deque(order.note_times(read_blocks(self._train, self.classes)), maxlen=0)
+        return order.get_timeline()
+
     def find_new_values(self, data: RowSource) -> NewValues | None:
         if not (isinstance(encoder := self.encoder, Encoder) and self.order):
             return None
@@ -212,6 +225,12 @@ class TableRows(FitRows):
             return data, None
         blocks = self.encoder.transform_blocks(read_blocks(self._valid, self.classes))
         return data, _collect(map(self._weigh, blocks), self._valid)
+
+    def score_with(self, earlier: Pipeline) -> Iterator[tuple[Dataset, Array]] | None:
+        if earlier.encoder is None:
+            return None
+        blocks = earlier.encoder.encode_blocks(self._read_originals())
+        return ((self._weigh(block), earlier.model.raw(block)) for block in blocks)
 
     def warn_of_faults(self, data: RowSource) -> None:
         if isinstance(self.encoder, Encoder):

@@ -31,7 +31,6 @@ _MOST_EPOCH_WORK, _MOST_ROWS = 1.3e9, 2**20  # The work is that of 150,000 rows 
 _LIKELY_EPOCHS, _LIKELY_SHAPES = 100, 7  # in all trials; a GPU compiles kernels for each shape
 _BYTES_PER_CELL = 32  # of the raw sample and its encodings together
 _VALID_SHARE = 0.2  # More than early stopping needs, because a search makes many more choices.
-_LATEST_SHARE = 0.2
 
 
 class Encoded(NamedTuple):
@@ -44,8 +43,6 @@ class Encoded(NamedTuple):
 
 class Sample(ABC):
     """Draws from `n_rows` rows, by their numbers, so that it does not matter how blocks are cut."""
-
-    valid_positions: Array | None = None  # of the validation rows, on any `Timeline`
 
     def __init__(
         self,
@@ -90,9 +87,7 @@ class Sample(ABC):
         """Give a function that tells, by their numbers, which of the drawn rows validate."""
         if self.has_eval_set:
             return lambda numbers: np.zeros(len(numbers), dtype=bool)
-        if timeline and (latest := timeline.hold_out(_LATEST_SHARE, self._seed)):
-            (numbers,) = latest.mask.nonzero()
-            self.valid_positions = timeline.positions[numbers[self._draw(numbers)]]
+        if timeline and (latest := timeline.hold_out(_VALID_SHARE, self._seed)):
             return lambda numbers: latest.mask[numbers]
         limit = _VALID_SHARE * self.share
         return lambda numbers: uniform(self._key, numbers.astype(np.uint64)) < limit

@@ -41,7 +41,6 @@ _ERRORS_TO_FOLLOW, _ERRORS_TO_LEAVE = 1.0, 2.0
 # which every prediction will pay.
 _LEAST_GAIN, _GAIN_PER_DOUBLING = 5e-4, 2e-3
 _N_HALVES = 16
-_N_STRETCHES = 16  # Rows that are close in time err alike, so they go into a half together.
 
 
 class Trial(NamedTuple):
@@ -289,12 +288,8 @@ class Trials:
             return float(np.average(loss.value(raw[half], labels[half]), weights=own_weights))
 
         rng, gains = np.random.default_rng(0), []
-        n_groups, groups = len(labels), np.arange(len(labels))
-        if (positions := self.sample.valid_positions) is not None and _N_STRETCHES:
-            ranks = np.sort(positions).searchsorted(positions)
-            n_groups, groups = _N_STRETCHES, ranks * _N_STRETCHES // len(ranks)
         for _ in range(_N_HALVES):
-            half = np.flatnonzero(rng.random(n_groups)[groups] < 0.5)
+            half = np.flatnonzero(rng.random(len(labels)) < 0.5)
             with suppress(ValueError, ZeroDivisionError):  # A half may lack a class.
                 gains.append(measure(scores[0], half) - measure(scores[1], half))
         return len(gains) > 1 and bool(gain > n_errors * np.std(gains, ddof=1))

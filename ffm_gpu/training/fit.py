@@ -15,12 +15,13 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.losses import ScaledLoss
 from ffm_gpu.metrics import EvalMetric, Metric
 from ffm_gpu.params import Settings, Stopping
-from ffm_gpu.scoring.inputs import check_offset
+from ffm_gpu.scoring.inputs import check_offset, score_block
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import Callback, CallbackList, deferring_interrupts
 from ffm_gpu.training.checkpoint import Checkpointer, CheckpointFile, Progress, name_refit_table
 from ffm_gpu.training.data import TrainingData, warn_of_long_fields
 from ffm_gpu.training.growth import Renumbering
+from ffm_gpu.training.label_check import Measures, check_update
 from ffm_gpu.training.loaders import Loader
 from ffm_gpu.training.loop import Trainer
 from ffm_gpu.training.schedule import Schedule, Size, make_step_params, plan_schedule
@@ -48,6 +49,8 @@ class FitOptions:
     forgets: bool = True  # False where an encoder does that for the model
     n_given_rows: int | None = None  # if that was more than `data` has, before copies were merged
     held_out: HeldOut | None = None  # the rows of `data` that `eval_set` was made from
+    check_labels: bool | None = None  # of an update, whose rows are scored first; else None
+    measures: Measures | None = None  # of an update whose caller has scored its rows
     interrupt: Event = field(default_factory=Event)  # acts as Ctrl-C does
 
 
@@ -82,6 +85,10 @@ def fit(
         checkpointer = Checkpointer.open(options.checkpoint, state, backend, rows, stopping)
         initial = checkpointer.rewind(state)
     resumes = checkpointer is not None and checkpointer.saved is not None
+    measures = options.measures
+    if options.check_labels is not None and state.is_fitted and not resumes:
+        scored = ((block, score_block(state, backend, block)) for block in train_data.rows.blocks())
+        measures = check_update(state, scored, options.check_labels)
     baseline, rescales_weights = Baseline.of(train_data.rows, train_data.labels, state.loss), False
     if not resumes:
         initial.scale, rescales_weights = choose_scale(
@@ -132,6 +139,7 @@ def fit(
         state = replace(initial, is_fitted=True)
         state.record_rows(options.n_given_rows or data.n_rows, is_counted)
         state.training_info["validated_on"] = validated_on
+        state.training_info |= dict(zip(Measures._fields, measures or (None, None), strict=True))
         state.n_epochs += len(progress.history)
         state.record_history(progress.history, progress.best_epoch)
         callback = CallbackList(*options.callbacks)

@@ -210,3 +210,13 @@ def _remove_stale_files(folder: str, module: str, digest: str) -> None:
     for path in Path(folder).glob(f"{module}.*.nb[ci]*"):
         if digest not in path.name:
             path.unlink(missing_ok=True)
+
+
+@intrinsic
+def trailing_zeros(typing_context: Any, word: Any) -> Any:
+    """The number of zero bits below the lowest one bit; 64 for zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], context.get_constant(types.boolean, False))
+
+    return types.int64(types.uint64), generate

@@ -15,7 +15,6 @@ use, and only those are applied. The other parts, and all of a free slot, are ze
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ffm_gpu.backends.base import LINE, Layout
 from ffm_gpu.backends.cpu import views
@@ -25,7 +24,7 @@ from ffm_gpu.backends.cpu.optimizers import Step, has_more_state, update_columns
 from ffm_gpu.backends.cpu.scoring import PooledRow
 from ffm_gpu.backends.cpu.views import ModelView, PrefetchList, RowsView, get_span
 from ffm_gpu.backends.rows import PADDING
-from ffm_gpu.utils.jit import inlined
+from ffm_gpu.utils.jit import inlined, trailing_zeros
 
 PADDING_ID, BIAS = 0, 1
 """The two local ids, and slots, that every chunk has. The slot of padding is never applied."""

@@ -19,10 +19,9 @@ from ffm_gpu.data.libffm.primitives import (
     load_byte,
     load_word,
     to_float,
-    trailing_zeros,
 )
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.jit import compiled, inlined
+from ffm_gpu.utils.jit import compiled, inlined, trailing_zeros
 
 MARGIN = b"\n" * 8
 """What must follow the text in memory: it ends the last line, and words are loaded whole."""

@@ -70,16 +70,6 @@ def store_byte(typing_context: Any, address: Any, byte: Any) -> Any:
 
 
 @intrinsic
-def trailing_zeros(typing_context: Any, word: Any) -> Any:
-    """The number of zero bits below the lowest one bit; 64 for zero."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
-
-    return types.int64(types.uint64), generate
-
-
-@intrinsic
 def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`, rounded once."""
 
