@@ -64,11 +64,13 @@ class NewValues:
         first_join = int(starts[len(encoder.field_columns)])
         return cls(known_since, fallbacks, in_range_since, rare_features, first_join, min_count > 1)
 
-    def limit_to(self, features: Array) -> "NewValues":
-        """Take all other features to be known already, as in an update. No row lags then."""
-        known_since = np.full_like(self.known_since, _ALWAYS)
-        known_since[features] = self.known_since[features]
-        return replace(self, known_since=known_since, longest_lag=0)
+    def for_update(self, encoder: Encoder, data: RowSource, min_count: int) -> "NewValues":
+        """Take as known all values that had rows enough before these. No row lags in an update."""
+        n_earlier = np.concatenate([field.merge_counts() for _, field in encoder.fields])
+        for block in data.blocks():
+            n_earlier -= np.bincount(block.rows.features.ravel(), minlength=len(n_earlier))
+        is_new = n_earlier < min_count - 1
+        return replace(self, known_since=np.where(is_new, self.known_since, _ALWAYS), longest_lag=0)
 
     def hide_in_training(
         self, block: Dataset, positions: Array, first_row: int, seed: int

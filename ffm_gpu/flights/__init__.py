@@ -19,16 +19,18 @@ PATH = Path(__file__).parent / "flights.csv.gz"
 _LATE_MINUTES = 15
 
 
-def split_flights() -> list[tuple[Table, Array]]:
-    """Raw training, validation and test rows, about 8:1:1, with 1 for over 15 minutes late."""
+def read_flights() -> tuple[Table, Array]:
+    """The raw rows in the order of their dates, and 1 for each that is over 15 minutes late."""
     flights = read_table(PATH)
     delays = Labels(flights, "arr_delay").read(classes=None)
-    flights = flights.without("arr_delay")
+    return flights.without("arr_delay"), (delays > _LATE_MINUTES).astype(int)
+
+
+def split_flights() -> list[tuple[Table, Array]]:
+    """Training, validation and test rows with their labels, drawn at random, about 8:1:1."""
+    flights, late = read_flights()
     tenth = mix(np.uint64(0), np.arange(flights.n_rows, dtype=np.uint64)) % 10
-    return [
-        (flights.select(part), (delays[part] > _LATE_MINUTES).astype(int))
-        for part in (tenth < 8, tenth == 8, tenth == 9)
-    ]
+    return [(flights.select(part), late[part]) for part in (tenth < 8, tenth == 8, tenth == 9)]
 
 
 def load_flights() -> tuple[Dataset, Dataset, Dataset]:

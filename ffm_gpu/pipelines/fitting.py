@@ -68,9 +68,9 @@ class FitRows(ABC):
     copies: Copies | None = None  # that have been merged
     growth: Renumbering | bool = False  # of an earlier model
 
-    @property
-    def searches_encoding(self) -> bool:
-        return False
+    def list_searchable(self) -> tuple[str, ...]:
+        """The parameters of the encoding that make a difference to these rows."""
+        return ()
 
     @abstractmethod
     def draw_sample(self, device: str) -> Sample: ...

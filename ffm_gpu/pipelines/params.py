@@ -23,8 +23,8 @@ from ffm_gpu.params import (
 from ffm_gpu.training.callbacks import EpochFunction
 
 _SEARCHED_FOR_MODEL = ("n_factors", "l2", "learning_rate_scale")
-_SEARCHED_FOR_ENCODER = ("min_count", "n_coarse_bins", "n_crosses", "joins")
-ENCODER_PARAMS = ("roles", "n_bins", "hash_size", *_SEARCHED_FOR_ENCODER)
+SEARCHED_FOR_ENCODER = ("min_count", "n_coarse_bins", "n_crosses", "joins")
+ENCODER_PARAMS = ("roles", "n_bins", "hash_size", *SEARCHED_FOR_ENCODER)
 DEVICE_PARAMS = ("device", "n_jobs", "deterministic")
 _REVISABLE_SETTINGS = (
     "learning_rate",
@@ -116,9 +116,9 @@ class Params(ClassifierParams, RegressorParams):
     def pick(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
-    def list_searchable(self, has_encoder: bool) -> list[str]:
+    def list_searchable(self, for_encoding: Sequence[str]) -> list[str]:
         """Those that a search may choose. A rate that is given is not scaled either."""
-        names = _SEARCHED_FOR_MODEL + (*_SEARCHED_FOR_ENCODER, "n_periods") * has_encoder
+        names = *_SEARCHED_FOR_MODEL, *for_encoding
         fixed = () if is_auto(self.learning_rate) else ("learning_rate_scale",)
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
 

@@ -11,6 +11,7 @@ from typing import Any
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, collect
 from ffm_gpu.data.files import TextFormat
+from ffm_gpu.data.table import match_names
 from ffm_gpu.data.timeline import NO_TIME, Timeline
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.columns import Column
@@ -19,7 +20,7 @@ from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.forgetting import forget
 from ffm_gpu.encoding.growing import grow
-from ffm_gpu.encoding.joins import check_joins
+from ffm_gpu.encoding.joins import check_joins, find_joinable_fields, plan_joins
 from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import SettingError
@@ -45,12 +46,12 @@ from ffm_gpu.pipelines.labels import (
     weigh_classes,
 )
 from ffm_gpu.pipelines.ordering import TableOrder, check_encoded_time, find_encoded_timeline
-from ffm_gpu.pipelines.params import ENCODER_PARAMS, Params
+from ffm_gpu.pipelines.params import ENCODER_PARAMS, SEARCHED_FOR_ENCODER, Params
 from ffm_gpu.pipelines.pipeline import Classes, Pipeline
 from ffm_gpu.search.samples import EncodedSample, Sample
 from ffm_gpu.search.tables import TableSample
 from ffm_gpu.training.checkpoint import read_checkpoint
-from ffm_gpu.training.growth import Renumbering, has_grown_for
+from ffm_gpu.training.growth import has_grown_for
 from ffm_gpu.utils.arrays import Array
 
 
@@ -59,6 +60,7 @@ class TableRows(FitRows):
 
     encoder: Encoder | FieldMap
     order: TableOrder | None = None
+    _is_resumed_update = False
     _counted: Encoder  # A new model's, with all the columns' fields, and no joins or crosses.
 
     def __init__(self, train: Samples, valid: Samples | None, call: FitCall, seed: int) -> None:
@@ -88,7 +90,7 @@ class TableRows(FitRows):
             )
             self.growth = renumbering or False
             if has_grown_for(earlier.model.state, call.checkpoint):
-                self.encoder, self.growth = earlier.encoder, False
+                self.encoder, self.growth, self._is_resumed_update = earlier.encoder, False, True
         elif resumed:
             self.encoder = Encoder.unpack(resumed.header["encoder"], resumed.tensors, params.n_jobs)
             fitted = blocks.count_rows()
@@ -121,9 +123,12 @@ class TableRows(FitRows):
             if params.class_weight == "balanced" and all(shares):
                 self._class_shares = list(shares)
 
-    @property
-    def searches_encoding(self) -> bool:
-        return isinstance(self.encoder, Encoder)
+    def list_searchable(self) -> tuple[str, ...]:
+        if not isinstance(self.encoder, Encoder):
+            return ()
+        fields = (self._select_fields(self._counted.columns, n) for n in (0, 2))
+        without, with_periods = (sum(len(c.fields) for c in each.values()) for each in fields)
+        return SEARCHED_FOR_ENCODER + ("n_periods",) * (with_periods > without)
 
     def draw_sample(self, device: str) -> Sample:
         shared = self._seed, self.loss.n_scores, device
@@ -158,10 +163,9 @@ class TableRows(FitRows):
         find = partial(NewValues.of, encoder, data, self.order.get_timeline().positions, min_count)
         if self._call.earlier is None:
             return find()
-        # Only the values that these rows have made frequent can have looked ahead.
-        if min_count > 1 and isinstance(self.growth, Renumbering):
-            return find().limit_to(self.growth.children)
-        return None
+        # Only values that these rows have made frequent can have looked ahead.
+        has_grown = encoder.n_rows_since_growth == 0 or self._is_resumed_update
+        return find().for_update(encoder, data, min_count) if has_grown and min_count > 1 else None
 
     def refit_encoder(self, params: Params) -> None:
         """It reads the rows only for what has changed."""
@@ -183,6 +187,8 @@ class TableRows(FitRows):
         wanted = Encoder(**params.pick(ENCODER_PARAMS))
         self.encoder = encoder = copy.copy(self._counted)
         encoder.joined_names, encoder.params = wanted.joined_names, wanted.params
+        if wanted.joined_names:  # An error then lists all that may be joined.
+            plan_joins(wanted.joined_names, encoder.columns)
         n_periods = 0 if params.n_periods == "auto" else params.n_periods
         encoder.columns = self._select_fields(encoder.columns, n_periods)
         rows = encoder.encode_columns(self._read_originals())  # It is lazy.
@@ -192,7 +198,8 @@ class TableRows(FitRows):
         """Of the event time, keep what applies to later rows, and what the user has asked for."""
         if not (time := self.order and self.order.time):
             return columns
-        wanted = {name for join in check_joins(self._call.params.joins) for name in join}
+        joined = {name for join in check_joins(self._call.params.joins) for name in join}
+        wanted = set(match_names(list(joined), find_joinable_fields(columns)))
         if time.column.role != "time" and time.name in self._counted.roles:
             wanted.add(time.name)
         if self._call.default_epochs:  # The later rows will span enough days.

@@ -47,7 +47,7 @@ class TableSample(Sample):
     ) -> None:
         """`encoder` was fitted on all `n_rows`. Each encoded part goes through `finish`."""
         self._encoder, self._select_fields = encoder, select_fields
-        n_fields = self._count_fields(n_periods=0)
+        n_fields = sum(len(c.fields) for c in select_fields(encoder.columns, 0).values())
         super().__init__(n_rows, n_fields, read_valid is not None, seed, budget, n_scores, device)
         self._finish, self._budget = finish, budget
         self._counted: dict[tuple[int, int], Encoder] = {}
@@ -73,18 +73,12 @@ class TableSample(Sample):
 
     def list_defaults(self) -> dict[str, Any]:
         params = self._encoder.params
-        defaults: dict[str, Any] = {
+        return {
             "min_count": params.choose_min_count(self.n_rows),
             "n_coarse_bins": params.choose_n_coarse_bins(self.n_rows),
             "n_crosses": 0,
             "joins": [],
         }
-        has_periods = self._count_fields(n_periods=2) > self._count_fields(n_periods=0)
-        return defaults | ({"n_periods": 0} if has_periods else {})
-
-    def _count_fields(self, n_periods: int) -> int:
-        columns = self._select_fields(self._encoder.columns, n_periods)
-        return sum(len(column.fields) for column in columns.values())
 
     def encode(self, candidate: Candidate) -> Encoded:
         (unmasked, valid, encoder), train = self._encode_columns(candidate)

@@ -179,7 +179,7 @@ def test_new_values_leave_the_crosses_as_they_were(model):
 
     later = FRESH.assign(site=["news", *(f"site {n % 50}" for n in range(999))], age=FRESH.age + 30)
     grown = copy.deepcopy(model).set_params(learning_rate=1e-12)
-    grown.partial_fit(later, rule_of_three(later))
+    grown.partial_fit(later, rule_of_three(later), check_labels=False)
     assert grown.encoder_.n_features >= model.encoder_.n_features + 50
     assert_array_equal(find_cross_slots(grown), find_cross_slots(model))
     assert_allclose(grown.predict_proba(FRESH), model.predict_proba(FRESH), atol=1e-5)

@@ -21,7 +21,7 @@ def test_a_callback_scores_with_the_model_in_training(is_fitted, method):
     model, seen = classifier().fit(X, Y) if is_fitted else classifier(), []
     later = X.replace("x1", "new")
     model.set_params(n_epochs=2, callbacks=[lambda epoch: seen.append(chance(model, later))])
-    getattr(model, method)(later, 1 - Y)
+    getattr(model, method)(later, Y)
     assert_array_equal(seen[1], chance(model, later))
     assert abs(seen[0] - seen[1]).max() > 0
 

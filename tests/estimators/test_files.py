@@ -142,7 +142,7 @@ def test_files_take_their_labels_by_name():
 def test_lazy_tables_are_read_as_files_are(scan, read):
     lazy = read(scan(save(FRAME, "a.parquet")))
     model = classifier(n_epochs=1).fit(lazy, "clicked", eval_set=lazy)
-    expected = classifier(n_epochs=1).fit(X, Y)
+    expected = classifier(n_epochs=1).fit(X, Y, eval_set=(X, Y))
     assert model.summary(lazy) == expected.summary(X)
     assert_allclose(expected.predict_proba(lazy), expected.predict_proba(X), atol=1e-6)
     assert model.evaluate(lazy, "clicked") == pytest.approx(model.evaluate(X, Y))

@@ -193,9 +193,9 @@ def test_new_columns_are_learnt_even_as_a_pair():
     first, second = rng.integers(2, size=(2, 3000))
     wider = table.assign(a=np.array(["p", "q"])[first], b=np.array(["p", "q"])[second])
     with pytest.warns(UserWarning, match="column '[ab]' is new, and joins the model in the role"):
-        model.set_params(n_epochs=5).partial_fit(wider, first == second)
+        model.set_params(n_epochs=5).partial_fit(wider, first == second, check_labels=False)
     assert model.evaluate(wider, first == second)["auc"] > 0.99
-    assert known(model.partial_fit(table, labels), "a") == {"p", "q", ""}
+    assert known(model.partial_fit(table, labels, check_labels=False), "a") == {"p", "q", ""}
 
 
 def test_rows_that_lack_a_new_column_are_scored_without_a_warning(recwarn):

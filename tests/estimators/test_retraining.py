@@ -46,10 +46,10 @@ def day(number, n_rows=1500):
 
 
 def test_growing_changes_no_score_until_training_does():
-    model = classifier(roles={"zip": "hash", "price": "value"}).fit(*day(0))
+    model = classifier(roles={"zip": "hash", "price": "value"}, time="none").fit(*day(0))
     rows = pd.concat([day(number, 100)[0] for number in range(3)])
     before, old = model.decision_function(rows), model.summary()
-    model.set_params(learning_rate=1e-30).partial_fit(*day(1))
+    model.set_params(learning_rate=1e-30).partial_fit(*day(1), check_labels=False)
     growth = {
         a.name: a.n_features - b.n_features for a, b in zip(model.summary(), old, strict=True)
     }
@@ -62,7 +62,7 @@ def test_new_values_are_learnt_and_the_grown_model_serves(tmp_path):
     model = classifier().fit(*day(0))
     test, labels = day(1, 300)
     frozen = model.evaluate(test, labels)["log_loss"]
-    model.set_params(n_epochs=3).partial_fit(*day(1))
+    model.set_params(n_epochs=3).partial_fit(*day(1), check_labels=False)
     assert model.evaluate(test, labels)["log_loss"] < 0.5 * frozen
     assert len(model.history_) == 3
 
@@ -90,7 +90,7 @@ def test_a_loaded_model_and_files_carry_on_as_the_original_does(tmp_path):
 def test_the_optimisers_state_stays():
     model = classifier().fit(*day(0))
     squares = model.model_.state.weights.state["squares"].sum()
-    model.partial_fit(*(part[:50] for part in day(1)))
+    model.partial_fit(*(part[:50] for part in day(1)), check_labels=False)
     assert squares < model.model_.state.weights.state["squares"].sum() < 1.5 * squares
 
 
@@ -196,9 +196,9 @@ def test_numbers_that_leave_their_bins_get_new_ones(first_prices):
     model = classifier(n_coarse_bins=0, n_crosses=8)
     model.fit(first, (first_prices > 0.5) ^ (shops > 1) ^ (days > 2))
     before, labels = [model.decision_function(rows) for rows in (first, later)], later["price"] > 15
-    model.set_params(learning_rate=1e-30).partial_fit(later, labels)
+    model.set_params(learning_rate=1e-30).partial_fit(later, labels, check_labels=False)
     assert_allclose([model.decision_function(rows) for rows in (first, later)], before, atol=1e-5)
-    model.set_params(learning_rate=None, n_epochs=5).partial_fit(later, labels)
+    model.set_params(learning_rate=None, n_epochs=5).partial_fit(later, labels, check_labels=False)
     assert model.evaluate(later, labels)["auc"] > 0.95
 
 

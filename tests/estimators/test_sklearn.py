@@ -72,7 +72,7 @@ def test_takes_arrays_that_lie_on_a_gpu(gpu):
 
 
 def test_the_defaults_are_those_of_ffm():
-    estimator = classifier().fit(X, Y)
+    estimator = classifier(time="none").fit(X, Y)
     data = Encoder().fit_transform(X, Y, random_state=0)
     model = FFM.for_data(data, device="cpu", random_state=0)
     model.fit(data)

@@ -44,7 +44,7 @@ def test_a_real_change_of_scale_is_followed(fitted_regressor, change):
     model = copy.deepcopy(fitted_regressor)
     for day in range(5):
         rows, targets = impressions(4000, day + 1)
-        model.partial_fit(rows, change(targets))
+        model.partial_fit(rows, change(targets), check_labels=False)
     assert model.score(X, change(LOGITS)) > 0.95
 
 
