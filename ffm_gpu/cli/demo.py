@@ -46,7 +46,7 @@ def run(options: Namespace) -> None:
     def introduce(pipeline: Pipeline) -> None:
         print_choice(pipeline)
         print_columns(pipeline, None)
-        print_start(pipeline.model)
+        print_start(pipeline)
 
     call = FitCall(params, LOGISTIC, on_start=introduce, on_trial=TrialTable(None))
     pipeline = fit_pipeline(partial(TableRows, train, None), call)

@@ -92,14 +92,16 @@ def print_columns(pipeline: Pipeline, tables: Any) -> None:
         print("For one number, such as a rating or a count, pass --loss squared or --loss poisson.")
 
 
-def print_start(model: FFM) -> None:
+def print_start(pipeline: Pipeline) -> None:
     """Say how the model did on an update's rows, and which rows the fit has held out."""
-    info = model.state.training_info
+    info = pipeline.model.state.training_info
     if (loss := info["loss_before"]) is not None:
         ratio = "" if info["ratio_before"] is None else f", ratio {info['ratio_before']:.3f}"
         print(f"Before training on these rows: loss {loss:.5f}{ratio}.")
-    if info["validated_on"] not in (None, "eval_set"):
-        print(f"Validating on {info['validated_on']}.")
+    rows = info["validated_on"] or "eval_set"
+    # Random rows of libffm text go without saying, so that the output starts as libffm's does.
+    if rows != "eval_set" and (pipeline.encoder or not rows.startswith("a random")):
+        print(f"Validating on {rows}.")
 
 
 def print_stop(model: FFM) -> None:

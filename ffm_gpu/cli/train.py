@@ -196,7 +196,7 @@ def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: _Hooks) 
         if not options.quiet and isinstance(rows, FileRows):
             print_columns(pipeline, rows.eval_set and (part.rows for part in rows.eval_set))
         if not options.quiet:
-            print_start(pipeline.model)
+            print_start(pipeline)
 
     if not options.quiet:
         metric = options.metric or str(call.params.eval_metric or "")

@@ -60,7 +60,12 @@ class NewValues:
             slots = field.find_fallbacks(numbers[field.first_known :])
             fallbacks[own][field.first_known :] = start + slots
             if field.is_id:
-                _note_range(numbers, known_since[own], in_range_since[own])
+                # A frequent id must fare as a rare one does, of which only the bin is known.
+                places = fallbacks[own] - start if field.n_bins > 1 else numbers
+                is_id = ~np.isnan(numbers)
+                in_range_since[own][is_id] = _find_range(places[is_id], known_since[own][is_id])
+                bins = slice(RARE + 1, field.n_bins + 1)
+                known_since[own][bins] = in_range_since[own][bins]
         first_join = int(starts[len(encoder.field_columns)])
         return cls(known_since, fallbacks, in_range_since, rare_features, first_join, min_count > 1)
 
@@ -98,13 +103,16 @@ class NewValues:
         return replace(block, rows=replace(block.rows, features=features.reshape(shape)))
 
 
-def _note_range(numbers: Array, known_since: Array, in_range_since: Array) -> None:
-    """Write when a lower and a higher id than each slot's had both become known."""
-    (slots,) = (~np.isnan(numbers)).nonzero()
-    slots = slots[numbers[slots].argsort()]
-    lower = np.minimum.accumulate(known_since[slots])
-    higher = np.minimum.accumulate(known_since[slots[::-1]])[::-1]
-    in_range_since[slots] = np.maximum(lower, higher)
+def _find_range(places: Array, known_since: Array) -> Array:
+    """Give for each id the time when both a lower and a higher place had a known one.
+
+    The two places at the ends need only be known themselves.
+    """
+    distinct, ranks = np.unique(places, return_inverse=True)
+    since = np.full(len(distinct), np.inf, dtype=np.float32)
+    np.minimum.at(since, ranks, known_since)
+    lower, higher = np.minimum.accumulate(since), np.minimum.accumulate(since[::-1])[::-1]
+    return np.maximum(np.append(lower[:1], lower[:-1]), np.append(higher[1:], higher[-1:]))[ranks]
 
 
 def _list_features(block: Dataset) -> tuple[Array, Array]:

@@ -17,19 +17,20 @@ from ffm_gpu.losses import PoissonLoss
 from ffm_gpu.state import State
 from ffm_gpu.utils.arrays import Array, move
 
-_FEWEST_EARLIER_ROWS = 1000  # A model of fewer rows is no judge.
+# A model of fewer rows is no judge, nor is it of a class of which it has seen fewer.
+_FEWEST_EARLIER_ROWS, _FEWEST_OF_A_CLASS = 1000, 20
+_STANDARD_ERRORS = 10  # from what the model expects
 
 # Of the labels' total, beside the predicted one. Healthy days reach a factor of 6.
 _MOST_FACTOR = 10  # for a class, a count or an amount
 _MOST_SHIFT = 3  # in standard deviations of the targets, under the squared loss
-_TOTAL_ERRORS = 10  # standard errors from the prediction
 
 # The labels' slope on the predictions is 1 on a usual day, 0 if they are shuffled and -1 if they
 # are swapped. A storm takes that of flight delays to 0 too, so only a strong signal shows a
 # shuffle.
 _WEAK_SIGNAL, _STRONG_SIGNAL = 0.03, 0.2  # A weaker one may be mere noise.
 _LEAST_SLOPES = -0.3, 0.15  # for each
-_SLOPE_ERRORS = 4  # standard errors beyond the limit
+_SLOPE_ERRORS = 4  # standard errors beyond that
 
 
 class Measures(NamedTuple):
@@ -45,11 +46,13 @@ class _Means(NamedTuple):
     predicted: Array
     actual: Array
     predicted_square: Array
+    actual_square: Array
     product: Array
     # The variance that the model gives the mean label, and its first two moments of the prediction.
     noise: Array
     noise_by_predicted: Array
     noise_by_square: Array
+    inverse_count: Array  # of rows of equal weight that would say as much
 
 
 def check_update(
@@ -68,14 +71,15 @@ def check_update(
         sums += _add_up(state, loss.predict(raw) - centre, labels - centre, weights)
     if not total_weight:
         return None
-    first, second = np.split(np.asarray(sums) / total_weight, [4])
+    first, second = np.split(np.asarray(sums) / total_weight, [5])
     means = _Means(*first, *second / total_weight)
     predicted, actual = (float(each[-1]) + centre for each in means[:2])
     ratio = predicted / actual if actual and loss.n_scores == 1 else None
     measures = Measures(float(total_loss / total_weight), ratio)
 
     n_earlier = state.training_info.get("n_rows_in_all_fits") or math.inf
-    if refuses and n_earlier >= _FEWEST_EARLIER_ROWS and (fault := _find_fault(state, means)):
+    is_judge = refuses and n_earlier >= _FEWEST_EARLIER_ROWS
+    if is_judge and (fault := _judge_totals(state, means, n_earlier) or _judge_slope(state, means)):
         raise DataError(
             f"{source}: the labels look broken, so the model was left as it was: {fault}, and its "
             f"loss on these rows is {measures.loss_before:.4g}. Mend them; or if the change is "
@@ -100,37 +104,49 @@ def _add_up(state: State, predicted: Array, actual: Array, weights: Array) -> Ar
         variance *= predicted**loss.power
     # A few errors that the model all but ruled out are still only a few.
     variance = np.maximum(variance, (actual - predicted) ** 2)
-    first = np.stack([predicted, actual, predicted**2, predicted * actual])
-    second = np.stack([variance, variance * predicted, variance * predicted**2])
+    first = np.stack([predicted, actual, predicted**2, actual**2, predicted * actual])
+    second = np.stack(
+        [variance, variance * predicted, variance * predicted**2, np.ones_like(variance)]
+    )
     return np.vstack([weights @ first, weights**2 @ second])
 
 
-def _find_fault(state: State, means: _Means) -> str | None:
-    """Say how the labels differ from the predictions, if that is too much."""
+def _judge_totals(state: State, means: _Means, n_earlier: float) -> str | None:
+    """Say how the labels' mean differs from the predicted one, if that is too much."""
     loss, scale, (predicted, actual, *_) = state.loss, state.scale, means
     if loss.standardizes_targets:
         is_far = abs(actual - predicted) > _MOST_SHIFT * scale.spread
     else:
-        is_far = np.maximum(actual, predicted) > _MOST_FACTOR * np.minimum(actual, predicted)
-    if (is_far := is_far & ((actual - predicted) ** 2 > _TOTAL_ERRORS**2 * means.noise)).any():
-        place = int(is_far.argmax()) if loss.n_scores > 1 else -1
-        shift = scale.offset if loss.standardizes_targets else 0.0
-        what = "the share of positives" if loss.is_classification else "their mean"
-        what = f"the share of class number {place}" if loss.n_scores > 1 else what
-        return (
-            f"{what} is {actual[place] + shift:.4g} where it predicts "
-            f"{predicted[place] + shift:.4g}"
-        )
+        is_far = (actual > _MOST_FACTOR * predicted) & (predicted >= _FEWEST_OF_A_CLASS / n_earlier)
+        is_far |= predicted > _MOST_FACTOR * actual
+    is_far &= (actual - predicted) ** 2 > _STANDARD_ERRORS**2 * means.noise
+    if not is_far.any():
+        return None
+    place, what = -1, "the share of positives" if loss.is_classification else "their mean"
+    if loss.n_scores > 1:
+        place = int(is_far.argmax())
+        what = f"the share of class number {place}"
+    shift = scale.offset if loss.standardizes_targets else 0.0
+    return f"{what} is {actual[place] + shift:.4g} where it predicts {predicted[place] + shift:.4g}"
 
-    spread = (means.predicted_square - predicted**2).sum()
-    covariance = (means.product - predicted * actual).sum()
-    noise = means.noise_by_square - 2 * predicted * means.noise_by_predicted
-    noise = (noise + predicted**2 * means.noise).sum()
-    if (signal := spread / _measure_full_signal(state, predicted)) > _WEAK_SIGNAL:
-        slope, margin = covariance / spread, _SLOPE_ERRORS * math.sqrt(abs(noise)) / spread
-        if not _LEAST_SLOPES[int(signal > _STRONG_SIGNAL)] - margin < slope < _MOST_FACTOR + margin:
-            return f"they rise {slope:.2f} times as much as its predictions do"
-    return None
+
+def _judge_slope(state: State, means: _Means) -> str | None:
+    """Say how little or how much the labels rise with the predictions, if that is beyond belief."""
+    predicted, actual, *_ = means
+    variances = means.predicted_square - predicted**2
+    variance, covariance = variances.sum(), (means.product - predicted * actual).sum()
+    if (signal := variance / _measure_full_signal(state, predicted)) <= _WEAK_SIGNAL:
+        return None
+    expected_noise = means.noise_by_square - 2 * predicted * means.noise_by_predicted
+    expected_noise += predicted**2 * means.noise
+    if (covariance - variance) ** 2 <= _STANDARD_ERRORS**2 * expected_noise.sum():
+        return None
+    shuffled_noise = variances * (means.actual_square - actual**2) * means.inverse_count
+    margin = _SLOPE_ERRORS * math.sqrt(abs(shuffled_noise.sum())) / variance
+    slope, least = covariance / variance, _LEAST_SLOPES[int(signal > _STRONG_SIGNAL)]
+    if least - margin < slope < _MOST_FACTOR + margin:
+        return None
+    return f"they rise {slope:.2f} times as much as its predictions do"
 
 
 def _measure_full_signal(state: State, predicted: Array) -> float:

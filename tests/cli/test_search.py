@@ -2,15 +2,19 @@
 
 import shlex
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from ffm_gpu import Dataset, load, write_libffm
+from ffm_gpu import DataError, Dataset, load, write_libffm
 from ffm_gpu.cli import main
 from ffm_gpu.cli.rows import Folds
+from ffm_gpu.data.budget import Budget
+from ffm_gpu.data.timeline import Timeline
 from tests.search.test_search import draw_log
 
 TABLE, LABELS = draw_log(0, 3000)
@@ -101,9 +105,39 @@ def test_folds_of_sampled_rows_are_scored_without_the_correction(train):
 
 
 def test_folds_are_equal_however_the_rows_are_cut():
-    folds = Folds(7, 0, None)
-    assert np.bincount(folds.assign(0, 700).astype(int)).tolist() == [100] * 7
-    assert_array_equal(folds.assign(0, 700)[333:], folds.assign(333, 700))
+    folds = Folds(7, 0, None, None)
+    held_out = np.array([folds.select(fold, True, 0, 700) for fold in range(7)])
+    assert (held_out.sum(axis=1) == 100).all()
+    assert (held_out.sum(axis=0) == 1).all()
+    assert_array_equal(held_out[2, 333:], folds.select(2, True, 333, 700))
+    assert_array_equal(~held_out[2], folds.select(2, False, 0, 700))
+
+
+def test_folds_in_time_train_on_their_past():
+    days = np.random.default_rng(0).permutation(800) // 100
+    folds = Folds(3, 0, None, Timeline.of(800, days, Budget.of()))
+    for fold in range(3):
+        assert_array_equal(folds.select(fold, False, 0, 800), days // 2 <= fold)
+        assert_array_equal(folds.select(fold, True, 0, 800), days // 2 == fold + 1)
+    with pytest.raises(DataError, match="too many rows share a time"):
+        replace(folds, count=8).check_size(800)
+
+
+@pytest.mark.parametrize("flags", ["--label y log.csv", "--time rows log.ffm"])
+def test_cross_validation_scores_the_future(train, flags):
+    """The labels turn over half-way, which only a model of the past does not know."""
+    labels = (np.arange(900) >= 450) ^ (np.arange(900) % 20 == 0)
+    dates = np.datetime64("2024-01-01") + np.arange(900) // 10
+    pd.DataFrame({"date": dates, "site": "a", "y": labels}).to_csv("log.csv", index=False)
+    Path("log.ffm").write_text("".join(f"{int(y)} 0:{n // 90}:1\n" for n, y in enumerate(labels)))
+
+    def measure(more):
+        lines = train(f"--no-search --cv 2 {flags} model {more}")
+        return float(next(line for line in lines if line.startswith("mean")).split()[1]), lines
+
+    loss, lines = measure("")
+    assert loss > 2 * measure("--time none")[0]
+    assert any(line.startswith("Validating on the la") for line in lines)
 
 
 @pytest.mark.parametrize(

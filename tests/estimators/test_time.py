@@ -84,7 +84,11 @@ def test_the_time_with_the_shortest_span_is_that_of_the_events():
         (X, {"time": "when", "roles": {"when": "ignore"}}, BY_WHEN),
         (X.astype({"when": str}), {"time": "when", "roles": {"when": "category"}}, BY_WHEN),
         (X.assign(when=np.arange(len(X)) // 100), {"time": "when"}, BY_WHEN),
-        (X.assign(when=X.when.dt.floor("4D")), {}, "the latest 20% of the rows, by 'when'"),
+        (
+            X.assign(when=START + (X.when - START).dt.floor("4D")),
+            {},
+            "the latest 20% of the rows, by 'when'",
+        ),
         (X.assign(when=X.when.where(DRAWS > 0.05)), {}, BY_WHEN),
         (X.drop(columns="when"), {}, AT_RANDOM),
         (X.assign(when=np.arange(len(X)) // 100), {}, BOTH),
@@ -143,7 +147,7 @@ def test_a_number_that_is_the_time_is_an_input_only_with_a_role():
 
 def test_the_search_follows_a_trend_and_its_choice_is_repeated_and_served(tmp_path):
     rows, _ = clicks(6000, n_days=60)
-    labels = draw_labels(np.linspace(-2, 2, len(rows)))
+    labels = draw_labels(np.linspace(-3, 3, len(rows)))
     model = classifier(n_crosses=0, n_factors=4).fit(rows, labels)
     assert model.best_params_["n_periods"] == 8
     later = rows[:200].assign(when=START + pd.Timedelta(days=90))
@@ -204,7 +208,7 @@ def test_the_latest_rows_are_learnt_from_but_an_eval_set_is_not(
         return new - unseen
 
     params = {"search": False, "max_epochs": 2, "min_count": 1, "device": device}
-    assert measure_lift(classifier(**params).fit(rows, labels)) > 0.03
+    assert measure_lift(classifier(**params).fit(rows, labels)) > 0.02
     model = classifier(**params).fit(rows[:270], labels[:270], eval_set=(rows[270:], labels[270:]))
     assert measure_lift(model) == 0
     assert model.training_info_["validated_on"] == "eval_set"

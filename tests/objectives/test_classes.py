@@ -163,7 +163,8 @@ def test_a_search_counts_the_work_of_each_class():
         for n_classes in (2, 100)
     )
     assert many.work == pytest.approx(150 * few.work, rel=0.02)
-    assert EncodedSample(DATA, None, 0, 100).most_rows < EncodedSample(DATA, None, 0).most_rows / 9
+    many, one = (EncodedSample(DATA, None, None, 0, n_scores, "cpu") for n_scores in (100, 1))
+    assert many.most_rows < one.most_rows / 9
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,8 @@ def test_partial_fit_recovers_from_unlike_first_targets(first):
     targets = {"zeros": 0 * Y["count"], "another unit": 1e4 * Y["count"]}
     model = regressor(n_epochs=8).partial_fit(X, targets.get(first, 0.5 + Y["mean"] / 1000))
     truth = metrics.deviance(TEST_Y["count"], TEST_Y["mean"])
-    assert (
-        model.partial_fit(X, Y["count"]).evaluate(TEST, TEST_Y["count"])["deviance"] < 1.2 * truth
-    )
+    model.partial_fit(X, Y["count"], check_labels=first == "zeros")
+    assert model.evaluate(TEST, TEST_Y["count"])["deviance"] < 1.2 * truth
 
 
 def test_a_metric_sees_the_targets_and_the_means():

@@ -16,7 +16,10 @@ RNG = np.random.default_rng(0)
 
 TASKS = {
     "clicks": (classifier, lambda logits: draw_labels(1.3 * logits)),
-    "classes": (classifier, lambda logits: draw_labels(2 * logits) + draw_labels(logits + 2, 2)),
+    "classes": (
+        classifier,
+        lambda logits: draw_labels(2 * logits) + draw_labels(2 * logits + 4, 2),
+    ),
     "ratings": (regressor, lambda logits: 5 + logits + RNG.normal(size=len(logits))),
     "counts": (lambda **p: regressor(loss="poisson", **p), lambda x: RNG.poisson(np.exp(x))),
     "spend": (lambda **p: regressor(loss="tweedie", **p), lambda x: 40 * RNG.poisson(np.exp(x))),
@@ -53,7 +56,7 @@ def test_drift_passes_and_is_measured(task, shift):
     info = model.partial_fit(rows, labels).training_info_
     loss = expected.get("log_loss") or expected.get("deviance", expected.get("rmse", 0) ** 2) / 2
     assert info["loss_before"] == pytest.approx(loss, rel=1e-5)
-    assert info["ratio_before"] == pytest.approx(expected.get("ratio"), rel=1e-5)
+    assert info["ratio_before"] == pytest.approx(expected.get("ratio"))
     assert model.fit(X[:100], draw(LOGITS[:100])).training_info_["loss_before"] is None
 
 
