@@ -31,7 +31,7 @@ from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
-from ffm_gpu.params import Settings, Stopping, check_integer
+from ffm_gpu.params import Settings, Stopping, check_integer, is_auto
 from ffm_gpu.pipelines.fitting import FitCall
 from ffm_gpu.pipelines.params import Params, pick_roles
 from ffm_gpu.pipelines.pipeline import Pipeline
@@ -226,7 +226,8 @@ def _read_earlier(options: Namespace) -> Pipeline:
         raise SettingError(f"{options.start} was not trained on a table; pass libffm text.")
 
     model = earlier.model
-    kept = vars(earlier.params) | earlier.chosen_params | asdict(model.settings)
+    kept = vars(earlier.params) | asdict(model.settings)
+    kept |= {n: v for n, v in earlier.chosen_params.items() if is_auto(getattr(earlier.params, n))}
     if "pos_label" in given and earlier.classes:  # The flag is text, and the class may not be.
         from ffm_gpu.pipelines.labels import order_classes
 

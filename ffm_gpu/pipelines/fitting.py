@@ -144,6 +144,8 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
     if earlier:
         chosen, columns = earlier.chosen_params, earlier.encoder.names if earlier.encoder else ()
         settings = params.revise(earlier.model.settings, earlier.params, chosen, columns)
+        if earlier.time:
+            settings = params.adapt_to_epochs(settings, chosen, stopping.n_epochs)
     seed = earlier.model.state.seed if earlier else _choose_seed(call)
 
     rows, result = open_rows(call, seed), earlier.search if earlier else None

@@ -185,6 +185,18 @@ class Params(ClassifierParams, RegressorParams):
         given = self.list_for_model()
         return replace(settings, **{name: given[name] for name in changed})
 
+    def adapt_to_epochs(
+        self, settings: Settings, chosen: Mapping[str, Any], n_epochs: int | None
+    ) -> Settings:
+        """The settings of an update on later rows.
+
+        The penalty and the rate that a search has `chosen` keep a model from learning rows by heart
+        as it sees them again. A single epoch does better with the automatic ones.
+        """
+        names = [n for n in ("l2", "learning_rate_scale") if is_auto(getattr(self, n))]
+        values = self.list_for_model() | ({} if n_epochs == 1 else dict(chosen))
+        return replace(settings, **{name: values[name] for name in names})
+
 
 def _as_tuples(joins: Any) -> Any:
     """Lists and tuples name the same joins, and JSON turns the one into the other."""

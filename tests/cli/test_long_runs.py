@@ -202,3 +202,16 @@ def test_from_takes_a_peers_model(name):
     model, old = load("model", "cpu"), peers.load_peer(name)
     assert isinstance(model, FFM)
     assert (model.n_features, model.settings.learning_rate) == (old.n_features + 2, 0.1)
+
+
+def test_an_update_reports_its_rows_and_refuses_broken_labels(capsys):
+    assert run("train -t 2 day0.ffm model") == 0
+    day, before = read_libffm("day1.ffm"), Path("model").read_bytes()
+    loss = log_loss(day.labels, load("model", "cpu").predict(day))
+    write_libffm(Dataset(day.rows, 0 * day.labels), "broken.ffm")
+    assert run("train --from model broken.ffm model") == 1
+    assert "broken.ffm: the labels look broken" in capsys.readouterr().err
+    assert Path("model").read_bytes() == before
+    assert run("train --from model --no-check-labels broken.ffm other") == 0
+    assert run("train --from model day1.ffm model") == 0
+    assert f"Before training on these rows: loss {loss:.5f}, ratio " in capsys.readouterr().out

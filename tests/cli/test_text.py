@@ -75,10 +75,10 @@ def test_regression(run):
     np.testing.assert_allclose(np.loadtxt("out")[:2], [250, 750], atol=25)
 
 
-def test_the_demo_beats_a_constant(run):
+def test_the_demo_beats_a_constant_on_later_flights(run):
     constant, ours = (line.split() for line in run("demo")[-2:])
-    assert float(ours[1]) < float(constant[1]) - 0.1
-    assert float(ours[2]) > 0.75
+    assert float(ours[1]) < float(constant[1]) - 0.01  # The weather of later days is unknown.
+    assert float(ours[2]) > 0.6
 
 
 @pytest.mark.parametrize(

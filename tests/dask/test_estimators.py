@@ -303,3 +303,21 @@ def test_a_search_runs_on_the_client_and_its_joins_on_the_workers(client, fit, t
     assert model.history_[0].valid_metric == pytest.approx(alone.history_[0].valid_metric)
     expected = alone.predict_proba(table)[:, 1]
     assert_allclose(sharded.predict(client, model, frame), expected, atol=1e-5)
+
+
+def test_the_latest_rows_validate_and_broken_labels_are_refused(client):
+    table, labels = visits(1200)
+    frame, model = to_dask(table, labels), FFMClassifier(**SETTINGS, search=False, max_epochs=2)
+    alone = clone(model).fit(table, labels)
+    sharded.fit(client, model, frame, label="click")
+    assert "by 'day'" in model.training_info_["validated_on"]
+    assert_allclose(model.predict_proba(table), alone.predict_proba(table), atol=1e-5)
+
+    broken = to_dask(table, 0 * labels)
+    with pytest.raises(DataError, match="labels look broken"):
+        sharded.partial_fit(client, model, broken, label="click")
+    with pytest.raises(DataError, match="labels look broken"):
+        sharded.partial_fit(client, model.model_, model.encoder_.transform(table, 0 * labels))
+    assert_allclose(model.predict_proba(table), alone.predict_proba(table), atol=1e-5)
+    sharded.partial_fit(client, model, broken, label="click", check_labels=False)
+    assert model.training_info_["loss_before"] > 0.5

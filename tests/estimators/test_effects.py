@@ -65,7 +65,7 @@ def test_each_role_has_its_values_and_counts(tmp_path):
     roles = {"size": "value", "code": "hash", "vector": "vector", "price": "bins"}
     joins = [("site", "advert"), ("day.weekday", "price")]
     model = FFMClassifier(device="cpu", n_epochs=3, roles=roles, joins=joins, n_bins=2, n_crosses=2)
-    model.fit(table, labels).save(tmp_path / "model")
+    model.set_params(time="none").fit(table, labels).save(tmp_path / "model")
     model = pickle.loads(pickle.dumps(load(tmp_path / "model", "cpu")))
     count = partial(by_value, model, name="count")
 

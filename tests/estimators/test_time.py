@@ -235,3 +235,11 @@ def test_a_time_is_no_drift():
     model = fit(X, joins=[("when.weekday", "site")])
     drifts = {line.name: line.drift for line in model.summary(X[-100:])}
     assert [name for name, drift in drifts.items() if drift is not None] == ["site", "ad", "slot"]
+
+
+@pytest.mark.parametrize("given", [{}, {"l2": 0.5}])
+def test_a_single_epoch_of_an_update_leaves_the_searched_penalty(given):
+    model = fit(X, search=8, min_count=3, joins=[], **given)
+    chosen = model.best_params_["l2"]
+    assert model.partial_fit(X, Y).model_.settings.l2 == given.get("l2", "auto")
+    assert model.set_params(n_epochs=2).partial_fit(X, Y).model_.settings.l2 == chosen

@@ -37,6 +37,9 @@ def test_it_tells_when_on_what_and_how_well():
         "version": ffm_gpu.__version__,
         "n_epochs": len(model.history_),
         "best_epoch": model.best_epoch_,
+        "validated_on": "the latest 11% of the rows, by 'day'",
+        "loss_before": None,
+        "ratio_before": None,
         **{name: getattr(kept, name) for name in ("train_loss", "valid_loss", "valid_metric")},
     }
     later = model.partial_fit(X[:50], Y[:50]).training_info_
