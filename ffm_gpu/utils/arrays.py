@@ -53,7 +53,10 @@ def on_gpu(array: object) -> bool:
     """Whether `array`, from any library, lies in GPU memory."""
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return False
-    return array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+    try:
+        return array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+    except TypeError:  # Arrow may raise it for what DLPack cannot hold, such as text or nulls.
+        return False
 
 
 def namespace(array: object) -> Any:
