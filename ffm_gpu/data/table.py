@@ -168,6 +168,14 @@ class Table:
             origin=lambda row: origin(row + int(kept_before.searchsorted(row, side="right"))),
         )
 
+    def repeat(self, counts: Array) -> "Table":
+        """Each row as often as its count says. The copies keep its number in messages."""
+        rows, origin = np.repeat(np.arange(self.n_rows), counts), self._trace()
+        columns = {name: arrow.take(self.cells(name), rows) for name in self.columns}
+        return replace(
+            self, columns=columns, n_rows=len(rows), origin=lambda row: origin(int(rows[row]))
+        )
+
     def after(self, n_rows: int) -> "Table":
         """This table as the part of its source that follows `n_rows` rows."""
         origin = self._trace()

@@ -48,13 +48,36 @@ _BUFFER_BYTES = 2**16
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def read_table(path: PathLike | Files) -> Table:
-    """Read all of a file into memory. `TableFiles` says how."""
+def read_table(path: PathLike | Files, expected: Expected | None = None) -> Table:
+    """Read all rows of some files into one table in memory. `TableFiles` says how."""
     files = path if isinstance(path, Files) else Files(path)
-    table, *others = _regroup(TableFiles(files).scan(), n_bytes=np.inf)
-    if others:
-        raise DataError(f"{others[0].source} and {table.source} differ in columns; name one file.")
-    return table
+    parts = [part.in_arrow() for part in TableFiles(files, expected).scan()]
+    head = parts[0]
+    for part in parts:
+        if set(part.columns) != set(head.columns):
+            raise DataError(f"{part.source} and {head.source} differ in columns; name one file.")
+    for name in head.columns:
+        kind = _find_common_type({part.columns[name].type for part in parts})
+        for part in parts:
+            try:
+                part.columns[name] = arrow.cast(part.columns[name], kind)
+            except pa.ArrowException:
+                raise DataError(
+                    f"{part.source} column {name!r} is {part.columns[name].type}, but other rows "
+                    f"have {kind}; give it one type in all rows."
+                ) from None
+    return Table.join(parts)
+
+
+def _find_common_type(kinds: set[pa.DataType]) -> pa.DataType:
+    """The type for a column whose blocks have these. Text keeps every value, and matches alike."""
+    kinds = kinds - {pa.null()} or kinds
+    if len(kinds) == 1:
+        return kinds.pop()
+    if any(map(arrow.is_list, kinds)):
+        items = {kind.value_type for kind in kinds if arrow.is_list(kind)}
+        return pa.large_list(_find_common_type(items))
+    return pa.int64() if all(map(pa.types.is_signed_integer, kinds)) else pa.large_string()
 
 
 class TableFiles:
