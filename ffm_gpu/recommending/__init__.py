@@ -6,6 +6,7 @@ training    the sampled softmax, as a loader and a step of the one epoch loop
 estimates   the weights that are not learnt by steps: popularity, a start, and those for new ids
 searching   trials, which the one search runs and logs
 retriever   a trained model's vectors, best items and measures, for the estimator and `Scorer`
+fold_in     the vectors of users who come with a history, without training
 inputs      tables and lists of ids in any form, and their ids, weights and times
 log         the interactions, by the numbers of their users and items
 sides       the ids and the columns of users and items, and the features that they become

@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from ffm_gpu.data.timeline import ROWS
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.pipeline import SearchResult
-from ffm_gpu.recommending.fitting import Fitted, RecommenderParams, fit, fit_more
-from ffm_gpu.recommending.inputs import open_table
+from ffm_gpu.recommending.fitting import Fitted, RecommenderParams, check_params, fit, fit_more
 from ffm_gpu.recommending.retriever import Recommendations, Retriever
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move
@@ -33,13 +33,15 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         The columns of the ids, in every table.
     time : str, optional
         The column by which each user's latest items are held out. By default it is the first that
-        holds dates. Without one, random items are.
+        holds dates. Without one, or with "none", random items are. "rows" takes the rows' order.
     weight : str, optional
-        The column that says how much each interaction counts. A user's repeats of an item count
-        once, with their largest weight.
+        The column that says how much each interaction counts: `1 + log(weight / smallest)`. Rows
+        with 0 are dropped. A user's repeats of an item count once, with their largest weight.
     roles : dict, optional
         Overrides how columns are read, as in `{"genres": "list", "rating": "ignore"}`.
         `help(Encoder)` lists the roles. The time is context too only if it has the role "time".
+        A column of yes and no is context only if it has a role. For text in `item`, "list" splits
+        it into ids, and "category" does not.
     n_factors : int or "auto", default="auto"
         Length of each latent vector. Memory and time grow in proportion. Unsearched, it is 64.
     l2 : float or "auto", default="auto"
@@ -57,15 +59,16 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
     held_out : float, default=0.2
         The share of each user's items to validate on.
-    search : bool or int, default=True
-        True runs trials within a budget of work, and a number allows that many. False runs none.
+    search : bool, int or "auto", default=True
+        True or "auto" runs trials within a budget of work, a number allows that many, False none.
     device, n_jobs, random_state, verbose
-        As for `FFM` and its `fit`.
+        As for `FFMClassifier`.
 
     Attributes
     ----------
     user_ids_, item_ids_ : array
-        All that the model knows, in the order of `user_vectors()` and `item_vectors()`.
+        All that the model knows, in the order of `user_vectors()` and `item_vectors()`. A serving
+        export has None for each user.
     context_columns_ : list of str
     best_params_ : dict
         What the final fit used. Pass them to another recommender to skip the search.
@@ -84,12 +87,13 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         Parameters
         ----------
         interactions : table
-            A row for each time that a user took an item. Any further columns are its context.
+            A row for each time that a user took an item, or a list of them. Any further columns
+            are its context.
         users, items : table, optional
             A row for each id, with columns that describe it. They may lack ids of the log, and
             may have others: such an item can be recommended too.
         """
-        return self._adopt(fit(self, interactions, users, items))
+        return self._adopt(fit(check_params(self.get_params()), interactions, users, items))
 
     def partial_fit(self, interactions: Any, users: Any = None, items: Any = None) -> Self:
         """Take in new interactions, users and items; a row of a known id replaces its old one.
@@ -100,13 +104,15 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         """
         if not hasattr(self, "fitted_"):
             return self.fit(interactions, users, items)
-        return self._adopt(fit_more(self, self.fitted_, interactions, users, items))
+        params = check_params(self.get_params())
+        return self._adopt(fit_more(params, self.fitted_, interactions, users, items))
 
     def recommend(
         self,
         users: Any = None,
         top_k: int = 10,
         *,
+        history: Any = None,
         context: Any = None,
         items: Any = None,
         exclude: Any = None,
@@ -114,11 +120,17 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
     ) -> Recommendations:
         """The best `items` and their `scores`, each of the shape (n_users, top_k).
 
+        `pandas.DataFrame` makes a long table of the result.
+
         Parameters
         ----------
         users : ids or table, optional
-            By default, all of `user_ids_`. A table may also have the users' columns, by which new
-            ones are scored, and the context's. A new user without columns gets the most popular.
+            By default those of `history`, or else all of `user_ids_`. A table may also have the
+            users' columns, by which new ones are scored, and the context's. A new user with neither
+            columns nor a history gets the most popular.
+        history : table, optional
+            What users have taken since training, in the columns of both ids. It serves new users,
+            and adds to the past of known ones, for this call alone.
         context : dict or table, optional
             One for all users, or a row for each. It may be left out.
         items : ids or table, optional
@@ -126,10 +138,10 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         exclude : ids or table, optional
             Items that nobody is to get; or pairs, in a table with the columns of both ids.
         exclude_seen : bool, default=True
-            Leave out the items that each user had in training.
+            Leave out the items that each user had in training or in `history`.
         """
         with self._retrieving() as retriever:
-            return retriever.recommend(users, top_k, context, items, exclude, exclude_seen)
+            return retriever.recommend(users, top_k, context, items, exclude, exclude_seen, history)
 
     def similar_items(self, items: Any = None, top_k: int = 10) -> Recommendations:
         """For each of some ids or rows of a table, the other items, by their vectors' cosine."""
@@ -143,9 +155,8 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
 
         Rows that `items` or `exclude_seen` rule out are left out. An unknown item is a miss.
         """
-        table = open_table(interactions, "interactions")
         with self._retrieving() as retriever:
-            return retriever.evaluate(table, top_k, items, exclude_seen)
+            return retriever.evaluate(interactions, top_k, items, exclude_seen)
 
     def score(self, interactions: Any, y: None = None) -> float:
         """The NDCG at 10, for scikit-learn's searches."""
@@ -154,8 +165,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
     def user_vectors(self, users: Any = None, *, context: Any = None) -> Array:
         """A row for each user, whose product with one of `item_vectors` is the score."""
         with self._retrieving() as retriever:
-            _, queries = retriever.read_queries(users, context)
-            return move(retriever.embed_queries(queries), np)
+            return move(retriever.embed_queries(retriever.read_queries(users, context).rows), np)
 
     def item_vectors(self, items: Any = None) -> Array:
         """A row of `n_factors + 1` numbers for each item. The last is its log popularity."""
@@ -169,10 +179,13 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         serving: Precision | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Write it for `ffm_gpu.load` or `Scorer`, as `FFM.save` does, with what each user has."""
+        """Write it for `ffm_gpu.load` or `Scorer`, as `FFM.save` does, with what each user has.
+
+        A `serving` export keeps only hashes of the users' ids and of the columns' values.
+        """
         with self._retrieving():
             state = self.model_.state.with_metadata(metadata)
-            write_state(state, path, self._pack(), serving)
+            write_state(state, path, self._pack(only_scores=bool(serving)), serving)
 
     def _adopt(self, fitted: Fitted) -> Self:
         self.fitted_, self.model_, sides = fitted, fitted.model, fitted.retriever.sides
@@ -187,16 +200,21 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         with self.model_.backend.activate():
             yield self.fitted_.retriever
 
-    def _pack(self) -> Attachment:
+    def _pack(self, only_scores: bool = False) -> Attachment:
         model, retriever, times, search = self.fitted_
-        header, tensors = retriever.pack()
+        header, tensors = retriever.pack(only_scores)
+        params = {n: v for n, v in self.get_params().items() if n not in _DEVICE_PARAMS}
+        if isinstance(self.random_state, np.random.RandomState):
+            params["random_state"] = model.state.seed
         header |= {
-            "params": {n: v for n, v in self.get_params().items() if n not in _DEVICE_PARAMS},
+            "params": params,
             "search": search.pack(),
             "history": [list(epoch) for epoch in model.history],
             "best_epoch": model.best_epoch,
         }
-        return Attachment(header, tensors | ({"seen.times": times} if retriever.sides.time else {}))
+        if not only_scores and (retriever.sides.time or self.time == ROWS):
+            tensors["seen.times"] = times
+        return Attachment(header, tensors)
 
     @classmethod
     def unpack(cls, model: FFM, attachment: Attachment) -> Self:
@@ -204,7 +222,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         header = attachment.header
         model.state.history = [Epoch(*line) for line in header["history"]]
         model.state.best_epoch = header["best_epoch"]
-        retriever = Retriever.unpack(model.state.weights, model.backend, attachment)
+        retriever = Retriever.unpack(model.state, model.backend, attachment)
         times = attachment.tensors.get("seen.times", np.zeros(len(retriever.seen.features)))
         device = {name: getattr(model.device_options, name) for name in _DEVICE_PARAMS}
         fitted = Fitted(model, retriever, times, SearchResult.unpack(header["search"]))

@@ -3,23 +3,26 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ffm_gpu.backends import choose_device
 from ffm_gpu.backends.base import Backend, Layout
 from ffm_gpu.backends.rows import find_row_numbers
-from ffm_gpu.data.table import describe_absence
+from ffm_gpu.data.table import Table, describe_absence
+from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.formats.model_file import place_state
 from ffm_gpu.model import FFM
 from ffm_gpu.params import Settings, Stopping, check_integer, check_number
+from ffm_gpu.pipelines.params import Params
 from ffm_gpu.pipelines.pipeline import SearchResult
 from ffm_gpu.recommending.estimates import refit_columns
-from ffm_gpu.recommending.inputs import find_time, open_table, read_ids, read_times, read_weights
+from ffm_gpu.recommending.inputs import find_separator, find_time, open_table, read_ids, read_times
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.searching import Split, search
@@ -67,11 +70,27 @@ class RecommenderParams:
     max_epochs: int = Stopping.max_epochs
     patience: int = 3
     held_out: float = 0.2
-    search: bool | int = True
+    search: bool | int | Literal["auto"] = True
     device: str = "auto"
     n_jobs: int | None = None
-    random_state: int | None = None
+    random_state: int | np.random.RandomState | None = None
     verbose: bool = False
+
+
+def check_params(given: Mapping[str, Any]) -> RecommenderParams:
+    """The parameters as plain values. They are read as a classifier's, so None is the default."""
+    given = {name: value for name, value in given.items() if value is not None}
+    shared = [each.name for each in fields(Params) if each.name in given]
+    params = RecommenderParams(**given | Params.of({n: given[n] for n in shared}).pick(shared))
+    for name in ("user", "item", "time", "weight"):  # An array's columns go by their numbers.
+        if (column := getattr(params, name)) is not None:
+            setattr(params, name, str(column).strip())
+    if params.user == params.item:
+        raise SettingError(f"user and item are both {params.user!r}; name two columns.")
+    if not isinstance(params.roles, Mapping | None):
+        raise SettingError(f"roles is {params.roles!r:.60}; pass a dict such as {{'zip': 'hash'}}.")
+    params.roles = {str(name).strip(): role for name, role in (params.roles or {}).items()}
+    return params
 
 
 class Fitted(NamedTuple):
@@ -89,10 +108,12 @@ def _list_trained(history: Log) -> list[Array]:
 
 
 def _finish(model: FFM, sides: Sides, history: Log, result: SearchResult) -> Fitted:
-    weights = model.state.weights
+    weights, recency = model.state.weights, result.best_params["recency"]
     with model.backend.activate(), limit_blas():
         refit_columns(weights, sides, *_list_trained(history))
-    retriever = Retriever(weights, model.backend, sides, history.list_seen(len(sides.users)))
+    retriever = Retriever(
+        model.state, model.backend, sides, history.list_seen(len(sides.users)), recency
+    )
     return Fitted(model, retriever, history.times, result)
 
 
@@ -100,24 +121,24 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
     """Choose the parameters and the epochs on held-out interactions, and then train on all."""
     stopping = Stopping(params.n_epochs, params.max_epochs, params.patience, params.held_out)
     options = FitOptions(stopping, tuple(make_callbacks(None, params.verbose)))
-    n_trials = None if params.search is True else check_integer("search", params.search or 1)
+    n_trials = None if params.search is True or params.search == "auto" else params.search or 1
     seed = secrets.randbits(63) if params.random_state is None else params.random_state
     seed = check_integer("random_state", seed, least=0)
-    if (user := str(params.user).strip()) == (item := str(params.item).strip()):
-        raise SettingError(f"user and item are both {user!r}; name two columns.")
-    sides, log, _ = _read(params, Sides(Side(user), Side(item)), 0, interactions, users, items)
+    empty = Sides(Side(params.user), Side(params.item))
+    sides, log, _ = _read(params, empty, 0, interactions, users, items)
 
     history = log.to_history()
     noise = sum((len(ids) / len(history)) ** 0.5 for ids in _list_trained(history))
+    has_order = bool(sides.time) or params.time == ROWS
     defaults = {
         "n_factors": _DEFAULT_N_FACTORS,
         "l2": round_to_two_digits(min(_LEAST_PENALTY + _PENALTY_PER_NOISE * noise, _MOST_PENALTY)),
         "learning_rate_scale": 1.0,
-        "recency": _DEFAULT_RECENCY if sides.time else 0.0,
+        "recency": _DEFAULT_RECENCY if has_order else 0.0,
     }
     free = [name for name in defaults if getattr(params, name) == "auto"]
     chosen = _revise(defaults, params)
-    if chosen["recency"] and not sides.time:
+    if chosen["recency"] and not has_order:
         raise SettingError("recency is set, but the interactions have no times; name them in time.")
     get_data = lru_cache(1)(partial(TrainingSet, log if log.context else history, history, sides))
     device = params.device
@@ -175,7 +196,7 @@ def fit_more(
     old, backend = earlier.retriever, earlier.model.backend
     used = earlier.search.best_params | {"user": old.sides.users.name, "item": old.sides.items.name}
     for name in ("user", "item", "n_factors"):
-        if (value := getattr(params, name)) != "auto" and str(value).strip() != str(used[name]):
+        if (value := getattr(params, name)) != "auto" and value != used[name]:
             raise SettingError(
                 f"{name} is {value!r}, but the model was made with {used[name]!r}; "
                 "set it back, or call fit to start afresh."
@@ -192,7 +213,7 @@ def fit_more(
     layout, none = Layout.checked(2, sides.n_features, used["n_factors"]), np.empty(0, np.int64)
     growth = Growth(layout, None, np.arange(2), new_ids, none, none, none)
     with backend.activate():
-        check_memory(backend, layout, len(old.weights.tables), "The grown model")
+        check_memory(backend, layout, len(earlier.model.state.weights.tables), "The grown model")
         weights = enlarge(earlier.model.state, backend, growth)
     state = replace(earlier.model.state, weights=weights, settings=settings)
 
@@ -219,42 +240,47 @@ def _read(
 
     Interactions without a time come after the `latest`.
     """
-    if not isinstance(params.roles, Mapping | None):
-        raise SettingError(f"roles is {params.roles!r:.60}; pass a dict such as {{'zip': 'hash'}}.")
-    roles = {str(name).strip(): role for name, role in (params.roles or {}).items()}
-    own = [name for name in (old.users.name, old.items.name, params.time, params.weight) if name]
-    table = open_table(interactions, "interactions").respell([*own, old.time or ""])
+    roles, user, item = params.roles or {}, old.users.name, old.items.name
+    named_time = None if params.time in ("auto", NO_TIME, ROWS) else params.time
+    own = [name for name in (user, item, named_time, params.weight) if name]
+    table = open_table(interactions, "interactions", *own)
     if table.n_rows == 0:
         raise DataError(f"{table.source} has no rows; training needs at least one.")
     table.require(own)
-    weights = read_weights(table, params.weight) if params.weight else np.ones(table.n_rows)
-    if not (is_kept := weights > 0).any():
-        raise DataError(f"{table.source} has only weights of 0; training needs one above that.")
-    table, weights = table.select(is_kept), weights[is_kept]
-    time = params.time or old.time or find_time(table.without(*own), roles)
-    times = np.full(table.n_rows, latest + 1.0)
-    if time and time in table.columns:
+    names, separator = list(table.columns), old.separator
+    if not len(old.items) or item in roles:
+        separator = find_separator(table, user, item, roles.get(item))
+    reading = replace(
+        old, time=named_time or old.time, weight=params.weight, separator=separator, roles=roles
+    )
+    table, weights = reading.select_taken(table)
+    if table.n_rows == 0:
+        raise DataError(f"{table.source} has only weights of 0 or empty lists; pass taken items.")
+    time = reading.time or find_time(table.without(*own), roles)
+    times = latest + 1.0 + np.arange(table.n_rows) * (params.time == ROWS)
+    if params.time not in (NO_TIME, ROWS) and time and time in table.columns:
         times = read_times(table, time, str(roles.get(time)))
 
-    sides, numbers, column_ids, names = [], [], [], list(table.columns)
+    sides, numbers, column_ids = [], [], []
     for side, given, source in ((old.users, users, "users"), (old.items, items, "items")):
-        new_ids = np.arange(side.columns.n_features)
+        new_ids, (cells, keys) = np.arange(side.columns.n_features), read_ids(table, side.name)
         if given is not None:
-            side_table = open_table(given, source).respell([side.name])
+            side_table = open_table(given, source, side.name)
+            _check_match(side, side_table, cells, keys)
             side, new_ids = side.add_table(side_table, roles)
             names += side_table.columns
-        cells, keys = read_ids(table, side.name)
         sides.append(side := side.add_ids(cells, keys))
         numbers.append(side.find(keys))
         column_ids.append(new_ids)
     if not len(old.users) and not set(roles) <= set(names):
         raise DataError(describe_absence("roles names a column, but the input", list(roles), names))
 
-    is_time_context = time in roles and roles[time] != "ignore"
-    rest = table.without(old.users.name, old.items.name, params.weight)
+    is_time_context = roles.get(time or "", "ignore") != "ignore"
+    rest = table.without(user, item, params.weight)
     rest = rest if is_time_context else rest.without(time)
     context, context_ids = old.context.learn(rest, roles)
-    new = Sides(sides[0], sides[1], context, time)
+    time = None if params.time in (NO_TIME, ROWS) else time
+    new = replace(reading, users=sides[0], items=sides[1], context=context, time=time)
     new.check_names()
     first_item = new.first_item_feature
     blocks = [
@@ -266,3 +292,18 @@ def _read(
     ]
     log = Log(numbers[0], numbers[1], weights, times, context.encode(rest))
     return new, log, np.concatenate(blocks)
+
+
+def _check_match(side: Side, table: Table, log_ids: pa.Array, log_keys: Array) -> None:
+    """Refuse a table of users or items from which no interaction could teach anything.
+
+    An update may well list only new ids, alone or with columns that the model has learnt.
+    """
+    if len(side) and (side.columns.names or len(table.columns) == 1):
+        return
+    ids, keys = read_ids(table, side.name)
+    if not np.isin(keys, np.concatenate([side.keys, log_keys])).any():
+        raise DataError(
+            f"{table.source} column {side.name!r} has no id of the interactions: it starts with "
+            f"{ids[:2].to_pylist()}, and they with {log_ids[:2].to_pylist()}; spell the ids alike."
+        )

@@ -86,8 +86,12 @@ class Log:
         return Rows(self.items.astype(np.int32), self.weights.astype(np.float32), offsets)
 
     def weigh(self, recency: float) -> Array:
-        """The weights, with a mean of 1. A user's latest gains `exp(recency)` on the earliest."""
-        weights = self.weights.astype(float)
+        """The weights, with a mean of 1. A user's latest gains `exp(recency)` on the earliest.
+
+        Counts and amounts have long tails, and their few largest would take over the training. So
+        a weight counts by its logarithm, from 1 for the smallest, whatever their unit.
+        """
+        weights = 1 + np.log(self.weights.astype(float) / self.weights.min())
         if recency:
             moments = (self.times - self.times.min()) / (np.ptp(self.times) or 1)
             keys = (self.users << 32) + (moments * (2**32 - 1)).astype(np.int64)

@@ -49,7 +49,7 @@ class Split:
 
     def measure(self, model: FFM) -> Array:
         """The NDCG of each held-out query."""
-        retriever = Retriever(model.state.weights, model.backend, self._sides, self._seen)
+        retriever = Retriever(model.state, model.backend, self._sides, self._seen)
         with model.backend.activate():
             return retriever.measure(self._held, retriever.all_items, _TOP_K)["ndcg"]
 

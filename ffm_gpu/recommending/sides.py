@@ -17,13 +17,15 @@ from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError
-from ffm_gpu.recommending.inputs import read_ids
+from ffm_gpu.pipelines.labels import Labels
+from ffm_gpu.recommending.inputs import drop_flags, read_ids, split_lists
 from ffm_gpu.utils.arrays import Array
 
 QUERY, ITEM = 0, 1
 """The model's fields."""
 
 _COLUMN_VALUE = 0.5  # beside an id's 1, so that several columns do not outweigh it
+_WEIGHT_RANGE = 1e-30, 1e30  # They are kept as float32.
 
 
 def make_rows(n_rows: int, owners: Array, features: Array, values: Array) -> Rows:
@@ -90,9 +92,9 @@ class Columns:
         encoder, _, change = growing.grow(self.encoder, blocks, Budget.of(), None, roles)
         return Columns(encoder), change.new_ids if change else same_ids
 
-    def pack(self, prefix: str, tensors: dict[str, Array]) -> dict[str, Any] | None:
+    def pack(self, prefix: str, tensors: dict[str, Array], only_scores: bool) -> Any:
         """Gives the header, and adds to `tensors`."""
-        header, own = self.encoder.pack() if self.encoder else (None, {})
+        header, own = self.encoder.pack(only_scores) if self.encoder else (None, {})
         tensors |= {prefix + name: tensor for name, tensor in own.items()}
         return header
 
@@ -110,12 +112,17 @@ class Side:
     """
 
     name: str  # of the column of ids
-    ids: pa.Array = field(default_factory=lambda: pa.nulls(0))
+    ids: pa.Array = field(default_factory=lambda: pa.nulls(0))  # null where only the key is kept
+    keys: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # See `read_ids`.
     columns: Columns = field(default_factory=Columns)
     entries: Rows = field(default_factory=lambda: make_empty_rows(0))  # of each id's columns
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.columns.names]
 
     @property
     def n_features(self) -> int:
@@ -126,10 +133,6 @@ class Side:
         ids: Array = self.ids.to_numpy(zero_copy_only=False)
         ids.flags.writeable = False
         return ids
-
-    @cached_property
-    def keys(self) -> Array:
-        return Values.of(self.ids).verbatim().keys
 
     @cached_property
     def _index(self) -> tuple[KeySet, Array]:
@@ -148,12 +151,18 @@ class Side:
         ids = Rows(numbers + 1, np.ones(len(numbers), np.float32), np.arange(len(numbers) + 1))
         return join_rows([ids, entries], [0, 1 + len(self)])
 
+    def refuse_columns(self, table: Table, remedy: str) -> None:
+        """Refuse this side's columns in a table of the other side, where none would be read."""
+        if strays := [name for name in table.respell(self.names).columns if name in self.names]:
+            raise DataError(f"{table.source} has the column {strays[0]!r}; {remedy}.")
+
     def add_ids(self, cells: pa.Array, keys: Array) -> "Side":
         firsts, _ = group(keys, len(keys))
-        new = arrow.take(cells, firsts[self.find(keys[firsts]) == ABSENT])
-        if not len(new):
+        firsts = firsts[self.find(keys[firsts]) == ABSENT]
+        if not len(firsts):
             return self
-        parts = [self.ids, new] if len(self) else [new]
+        new, keys = arrow.take(cells, firsts), np.concatenate([self.keys, keys[firsts]])
+        parts = [pa.nulls(len(self), new.type) if self.ids.type == pa.null() else self.ids, new]
         if parts[0].type != new.type:  # Numbers and their text are the same ids.
             try:
                 parts[1] = new.cast(self.ids.type)
@@ -162,7 +171,7 @@ class Side:
                 is_exact = False
             parts = parts if is_exact else [p.cast(pa.large_string()) for p in (self.ids, new)]
         entries = stack_rows([self.entries, make_empty_rows(len(new))])
-        return replace(self, ids=pa.concat_arrays(parts), entries=entries)
+        return replace(self, ids=pa.concat_arrays(parts), keys=keys, entries=entries)
 
     def add_table(self, table: Table, roles: Mapping[str, str]) -> tuple["Side", Array]:
         """A copy with these ids and their columns, and as `Columns.learn` gives."""
@@ -176,22 +185,28 @@ class Side:
             entries = stack_rows([entries, given]).take(sources)
         return replace(side, columns=columns, entries=entries), new_ids
 
-    def pack(self, prefix: str, tensors: dict[str, Array]) -> dict[str, Any]:
+    def pack(self, prefix: str, tensors: dict[str, Array], only_scores: bool) -> dict[str, Any]:
         """Gives the header, and adds to `tensors`."""
         batch, stream = pa.record_batch([self.ids], ["id"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, batch.schema) as writer:
             writer.write_batch(batch)
         tensors[f"{prefix}ids"] = np.frombuffer(stream.getvalue(), np.uint8)
+        if self.ids.null_count:
+            tensors[f"{prefix}keys"] = self.keys
         tensors |= {prefix + name: array for name, array in self.entries.arrays.items()}
-        return {"name": self.name, "columns": self.columns.pack(f"{prefix}columns.", tensors)}
+        columns = self.columns.pack(f"{prefix}columns.", tensors, only_scores)
+        return {"name": self.name, "columns": columns}
 
     @classmethod
     def unpack(cls, header: dict[str, Any], prefix: str, tensors: dict[str, Array]) -> "Side":
         ids = pa.ipc.open_stream(tensors[f"{prefix}ids"].tobytes()).read_next_batch()[0]
         ids.validate(full=True)
+        keys = tensors[f"{prefix}keys"] if ids.null_count else Values.of(ids).verbatim().keys
+        if (keys.shape, keys.dtype) != ((len(ids),), np.uint64):
+            raise ValueError(f"{prefix}keys does not hold a key for each id")
         columns = Columns.unpack(header["columns"], f"{prefix}columns.", tensors)
         entries = unpack_rows(prefix, tensors, len(ids), columns.n_features)
-        return cls(header["name"], ids, columns, entries)
+        return cls(header["name"], ids, keys, columns, entries)
 
 
 def take_known(rows: Rows, numbers: Array) -> Rows:
@@ -206,6 +221,13 @@ def renumber(rows: Rows, numbers: Array) -> Rows:
     offsets, _, features, values = rows.entries()
     is_kept = numbers[features] != ABSENT
     return Rows(numbers[features[is_kept]], values[is_kept], running_total(is_kept)[offsets])
+
+
+def are_listed(owners: Array, features: Array, rows: Rows) -> Array:
+    """Whether the row of each owner has that feature."""
+    listed = np.sort((find_row_numbers(rows.offsets) << 32) + rows.features)
+    wanted = (owners << 32) + features
+    return listed.searchsorted(wanted) < listed.searchsorted(wanted, side="right")
 
 
 def unpack_rows(prefix: str, tensors: dict[str, Array], n_rows: int, n_features: int) -> Rows:
@@ -225,7 +247,16 @@ class Sides:
     users: Side
     items: Side
     context: Columns = field(default_factory=Columns)
-    time: str | None = None  # the log's column
+    # How a log is read: its columns of times and of weights, and what splits its items' text.
+    time: str | None = None
+    weight: str | None = None
+    separator: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that the model has features for."""
+        return self.users.names + self.items.names + self.context.names
 
     @property
     def first_item_feature(self) -> int:
@@ -234,6 +265,16 @@ class Sides:
     @property
     def n_features(self) -> int:
         return self.first_item_feature + self.items.n_features
+
+    def select_taken(self, log: Table) -> tuple[Table, Array]:
+        """A row for each time that a user took an item, and the weights, which are above 0."""
+        log = log.respell([*self.names, self.weight or "", self.time or ""])
+        log = split_lists(log, self.items.name, self.separator)
+        weights = np.ones(log.n_rows)
+        if self.weight and self.weight in log.columns:
+            weights = Labels(log, self.weight).read_weights()
+            log, weights = log.select(weights > 0), weights[weights > 0].clip(*_WEIGHT_RANGE)
+        return drop_flags(log, [*self.names, self.time, self.weight, *self.roles]), weights
 
     def make_queries(self, users: Array, context: Rows | None, table: Table | None = None) -> Rows:
         rows = self.users.make_rows(users, table)
@@ -245,8 +286,7 @@ class Sides:
 
     def check_names(self) -> None:
         """A record for `Scorer` holds all columns together."""
-        sides = self.users, self.items
-        names = [n for side in sides for n in (side.name, *side.columns.names)] + self.context.names
+        names = self.names
         if twice := [name for name in names if names.count(name) > 1]:
             raise DataError(
                 f"Two of interactions, users and items have the column {twice[0]!r}; "

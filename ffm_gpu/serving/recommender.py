@@ -37,18 +37,21 @@ class RecommenderInputs:
         return to_encoded_row(data.rows)
 
     def encode_rows(self, data: Any) -> Dataset:
-        table = open_table(data, "rows")
-        _, queries = self._retriever.read_queries(table, None)
-        return self._add_fields(join_rows([queries, self.encode_candidates(table).rows], [0, 0]))
+        sides = self._sides
+        table = open_table(data, "rows", *sides.names)
+        queries = self._retriever.read_queries(table.without(*sides.items.names), None).rows
+        items = self.encode_candidates(table.without(*sides.users.names)).rows
+        return self._add_fields(join_rows([queries, items], [0, 0]))
 
     def encode_candidates(self, data: Any) -> Dataset:
         side = self._sides.items
         table = open_ids(data, side.name, "candidates")
+        self._sides.users.refuse_columns(table, "it belongs in the context, so drop it")
         numbers = side.find(read_ids(table, side.name)[1])
         return self._add_fields(self._sides.make_items(numbers, table))
 
     def encode_for_ranking(self, context: Any, given: Any) -> tuple[EncodedRow, Dataset]:
-        _, query = self._retriever.read_queries(context, None)
+        query = self._retriever.read_queries(context, None).rows
         check_one_row(len(query), "context")
         candidates = given if isinstance(given, Dataset) else self.encode_candidates(given)
         return to_encoded_row(self._add_fields(query).rows), candidates

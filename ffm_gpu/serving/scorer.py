@@ -131,7 +131,9 @@ class Scorer:
         assert attachment is not None
         if self._model.linear is not None:  # A matrix product takes no 16-bit factors.
             weights = replace(weights, table=self._model.read_records(slice(None)))
-        self._retriever = Retriever.unpack(weights, CpuBackend(1), attachment)
+        self._retriever = Retriever.unpack(
+            replace(self._state, weights=weights), CpuBackend(1), attachment
+        )
         self._inputs = RecommenderInputs(self._retriever)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -231,9 +233,10 @@ class Scorer:
 
     def recommend(
         self,
-        users: Any,
+        users: Any = None,
         top_k: int = 10,
         *,
+        history: Any = None,
         context: Any = None,
         items: Any = None,
         exclude: Any = None,
@@ -243,7 +246,9 @@ class Scorer:
         if self._retriever is None:
             raise DataError(f"{self.path.name} is not an FFMRecommender's file; use rank.")
         with self._file.reading():
-            return self._retriever.recommend(users, top_k, context, items, exclude, exclude_seen)
+            return self._retriever.recommend(
+                users, top_k, context, items, exclude, exclude_seen, history
+            )
 
     def encode(self, candidates: Any) -> Dataset:
         """Encode a table with some of the model's columns once, for many calls of `rank`.

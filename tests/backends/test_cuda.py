@@ -120,7 +120,7 @@ def test_what_a_step_launches_and_waits_for(emulated_gpu, data, settings, counts
 
 
 def test_a_step_of_the_recommender_never_waits(emulated_gpu):
-    log = shop.LOG.drop_duplicates()[:60].assign(rain=np.arange(60) % 2)
+    log = shop.LOG.drop_duplicates()[:60].assign(weather=["sun", "rain"] * 30)
 
     def fit(n_steps):
         model = shop.make(device=emulated_gpu, n_epochs=1, batch_size=60 // n_steps)

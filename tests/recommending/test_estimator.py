@@ -128,7 +128,7 @@ def test_weights_count_and_repeats_do_not():
     log = pd.DataFrame({"user_id": [1, 2, 3, 3, 4], "item_id": list("aabbc"), "w": [1, 1, 3, 2, 0]})
     model = make(weight="w").fit(log)
     assert model.item_ids_.tolist() == ["a", "b"]
-    assert_allclose(np.exp(np.diff(model.item_vectors()[:, -1])), 3 / 2, rtol=1e-5)
+    assert_allclose(np.exp(np.diff(model.item_vectors()[:, -1])), (1 + np.log(3)) / 2, rtol=1e-5)
 
 
 def test_the_measures_follow_their_definitions(model):
@@ -204,8 +204,11 @@ def test_only_a_recommenders_file_recommends(tmp_path):
 
 @pytest.mark.parametrize("log", [LOG[:1], LOG.assign(item_id=1), LOG.assign(user_id=1)])
 def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
-    model = FFMRecommender(device="cpu").fit(log, USERS[:1], ITEMS[:1])
+    users, items = log[["user_id"]][:1].assign(club="c0"), log[["item_id"]][:1].assign(shelf="s0")
+    model = FFMRecommender(device="cpu").fit(log, users, items)
     assert np.isfinite(model.user_vectors() @ model.item_vectors().T).all()
+    top = model.recommend(history=log.assign(user_id="guest"), top_k=1, exclude_seen=False)
+    assert np.isfinite(top.scores).all()
 
 
 @pytest.mark.parametrize(
@@ -219,7 +222,7 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({}, [LOG, None, ITEMS.iloc[[0, 1, 1]]], "items row 2, column 'item_id': got 1; row 1 has"),
         ({}, [LOG[:2].assign(item_id=[1, None])], "row 1, column 'item_id': .* give every row an"),
         ({}, [LOG.assign(item_id=2.0**60)], "lost the last digits"),
-        ({}, [LOG.assign(shelf=1), None, ITEMS], "have the column 'shelf'"),
+        ({}, [LOG.assign(shelf="s1"), None, ITEMS], "have the column 'shelf'"),
         ({"weight": "w"}, [LOG.assign(w=-1)], "row 0, column 'w': got -1"),
         ({"weight": "w"}, [LOG.assign(w=0)], "only weights of 0"),
         ({"time": "t"}, [LOG.assign(t="soon")], "row 0, column 't': got 'soon'"),
@@ -227,9 +230,90 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({"roles": {"shelv": "hash"}}, [LOG, None, ITEMS], "'shelv'; is it 'shelf'"),
         ({"item": "user_id"}, [LOG], "user and item are both"),
         ({"recency": 1}, [LOG], "no times"),
+        ({}, [LOG, None, ITEMS.assign(item_id=ITEMS.index + 900)], r"starts with \[900, 901\]"),
+        ({}, [LOG, USERS.assign(user_id=USERS["user_id"].str.upper())], "no id of the interact"),
+        ({"search": -1}, [LOG], "search is -1"),
         ({"n_factors": 0}, [LOG], "n_factors is 0"),
     ],
 )
 def test_bad_input_is_refused(params, tables, message):
     with pytest.raises((DataError, SettingError), match=message):
         make(**params).fit(*tables)
+
+
+def test_an_update_refuses_first_columns_that_describe_no_known_item():
+    model = make().fit(LOG)
+    with pytest.raises(DataError, match="no id of the interactions"):
+        model.partial_fit(LOG[:5], items=NEW_ITEMS)
+    assert 100 in model.partial_fit(LOG[:5], items=NEW_ITEMS[["item_id"]]).item_ids_
+
+
+@pytest.mark.parametrize("column", ["user_id", "item_id"])
+def test_a_log_without_a_known_id_is_not_evaluated(model, column):
+    with pytest.raises(DataError, match=f"column '{column}': got 'x'; no id of this column"):
+        model.evaluate(draw_log(50, 1).assign(**{column: "x"}))
+
+
+def test_columns_of_the_other_side_are_refused_in_a_request(model, tmp_path):
+    model.save(tmp_path / "model")
+    scorer, pair = Scorer(tmp_path / "model"), {"user_id": "u1", "item_id": 3}
+    for call, message in (
+        (lambda: model.recommend(pair), "users has the column 'item_id'; .* as history"),
+        (lambda: model.user_vectors({"user_id": "u1", "Shelf": "s1"}), "has the column 'shelf'"),
+        (lambda: scorer.recommend("u1", context={"item_id": 3}), "context has the column 'item_"),
+        (lambda: scorer.recommend("u1", items=pair), "items has the column 'user_id'"),
+        (lambda: scorer.rank(pair, [1, 2]), "has the column 'item_id'"),
+        (lambda: scorer.rank({"user_id": "u2"}, pair), "candidates has the column 'user_id'"),
+    ):
+        with pytest.raises(DataError, match=message):
+            call()
+
+
+def test_it_takes_a_classifiers_values_of_parameters(tmp_path):
+    given = {"search": "auto", "time": "auto", "l2": None, "patience": None, "device": None}
+    make(**given, random_state=np.random.RandomState(0)).fit(LOG).save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert_array_equal(clone(loaded).fit(LOG).item_vectors(), loaded.item_vectors())
+
+    dated = LOG.assign(when=pd.date_range("2024", periods=len(LOG)))
+    for time, alike in (("rows", dated), ("none", LOG)):
+        model = make(time=time).fit(dated)
+        assert_array_equal(model.item_vectors(), make().fit(alike).item_vectors())
+    assert make(user=0, item=1).fit(LOG.to_numpy()).item_ids_[0] == LOG["item_id"][0]
+
+
+def test_a_result_is_a_long_table_and_still_a_pair(model):
+    had = LOG["item_id"][LOG["user_id"] == "u0"].iloc[0]
+    top = pickle.loads(pickle.dumps(model.recommend(["u0", "guest"], 2, items=[had, 500])))
+    items, scores = top
+    assert items is top.items is top[0]
+    assert scores is top.scores is top[1]
+    assert pd.DataFrame(top).to_dict("list") == {
+        "user_id": ["u0", "guest", "guest"],
+        "item_id": [500, *items[1]],
+        "rank": [1, 1, 2],
+        "score": [scores[0, 0], *scores[1]],
+    }
+    assert pd.DataFrame(top)["item_id"].dtype == np.int64
+    similar = pl.DataFrame(dict(model.similar_items([4, 5], 3)))
+    assert similar.columns == ["item_id", "similar_item_id", "rank", "score"]
+    assert similar["item_id"].to_list() == [4, 4, 4, 5, 5, 5]
+
+
+def test_an_export_holds_no_text_of_its_users_and_answers_for_them(tmp_path):
+    users = USERS.map("{}@example.org".format)
+    log = LOG.assign(user_id=LOG["user_id"] + "@example.org", page="p@example.org", day=LOG.index)
+    model = make(time="day").fit(log, users)
+    model.save(path := tmp_path / "model", serving="float32")
+    assert b"example" not in path.read_bytes()
+    assert b"seen.times" not in path.read_bytes()
+    loaded = load(path, "cpu")
+    for other in (loaded, Scorer(path)):
+        assert_array_equal(other.recommend(users).items, model.recommend().items)
+        with pytest.raises(DataError, match="export cannot list its users"):
+            other.recommend()
+
+    guests = pd.DataFrame({"user_id": ["guest"], "club": ["c1@example.org"]})
+    loaded.partial_fit(log[:3].assign(user_id="guest"), guests).save(path)
+    assert load(path).user_ids_.tolist() == [None] * len(users) + ["guest"]
+    assert measure_own_shelf(load(path), users["user_id"]) > 0.7

@@ -22,8 +22,9 @@ def test_a_step_follows_the_gradient_of_the_softmax():
     log = pd.DataFrame({"user_id": users, "item_id": items})
     params = {"device": "reference", "n_factors": 2, "l2": 0.1, "batch_size": 5}
     fitted = make(**params).fit(log, items={"item_id": range(4), "kind": list("abab")}).fitted_
-    model, sides, weights = fitted.model, fitted.retriever.sides, weights / weights.mean()
+    model, sides = fitted.model, fitted.retriever.sides
     table, history = model.state.weights.table, Log(users, items, weights, np.zeros(5)).to_history()
+    weights = (1 + np.log(weights)) / (1 + np.log(weights)).mean()
     queries, candidates = sides.make_queries(users, None), sides.make_items()
 
     def measure_loss(with_penalty):
@@ -68,11 +69,14 @@ def test_every_device_trains_and_recommends_alike(device, tmp_path):
     results = []
     for each in ("cpu", device):
         model = make(device=each, time="day", n_epochs=None, max_epochs=2, search=2, batch_size=200)
+        model.set_params(roles={"rain": "category"})
         model.fit(log[:800], USERS, ITEMS).partial_fit(log[800:].assign(user_id="new"))
         model.save(tmp_path / "model")
         model = load(tmp_path / "model", each)
         top = model.recommend(context={"rain": 1}, exclude=[0, 1])
+        fresh = model.recommend(["u1", "u2", "guest"], history=draw_log(200, 1))
         results.append([top.scores, model.similar_items().scores, model.item_vectors()[:, -1]])
+        results[-1].append(fresh.scores)
     for expected, actual in zip(*results, strict=True):
         assert_allclose(actual, expected, atol=5e-3)
 
@@ -125,9 +129,11 @@ def test_a_search_keeps_up_with_changed_tastes_and_can_be_skipped_next_time():
 def test_refitting_the_columns_changes_no_trained_vector():
     model = make().fit(LOG, USERS, ITEMS)
     retriever = model.fitted_.retriever
-    retriever.weights.table[1 : 1 + len(USERS), 8:14] += 1
+    retriever.state.weights.table[1 : 1 + len(USERS), 8:14] += 1
     before = model.user_vectors()
-    refit_columns(retriever.weights, retriever.sides, np.arange(len(USERS)), np.arange(len(ITEMS)))
+    refit_columns(
+        retriever.state.weights, retriever.sides, np.arange(len(USERS)), np.arange(len(ITEMS))
+    )
     assert_allclose(model.user_vectors(), before, atol=1e-5)
     new = model.user_vectors({"user_id": "new", "club": "c1"})[0]
     assert_allclose(new, model.user_vectors()[1::4].mean(axis=0), rtol=0.15)
