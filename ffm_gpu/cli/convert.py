@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import claim_output
-from ffm_gpu.estimators.loading import export_libffm, export_onnx, read_pipeline
+from ffm_gpu.cli.files import claim_output, is_recommender
+from ffm_gpu.estimators.loading import export_libffm, export_onnx, load, read_pipeline
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Precision
 
@@ -45,6 +45,9 @@ def run(options: Namespace) -> None:
     format_name = options.to or _FORMATS_BY_SUFFIX.get(
         Path(options.output).suffix.lower(), counterpart
     )
+    if format_name in _OWN_FORMATS and is_recommender(options.model):
+        load(options.model, options.device).save(options.output, serving=_OWN_FORMATS[format_name])
+        return
     pipeline = read_pipeline(
         options.model, flags.get_device_options(options), normalize=options.norm
     )

@@ -12,6 +12,7 @@ from ffm_gpu.data.compression import UnpackError, open_unpacked
 from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.errors import DataError, ModelFileError, SettingError
 from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.model_file import map_model
 from ffm_gpu.utils.atomic import check_writable, is_replaced
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".json", ".jsonl", ".ndjson"}
@@ -100,3 +101,9 @@ def save_plot(ax: Any, path: str) -> None:
 
     ax.figure.savefig(path)
     pyplot.close(ax.figure)
+
+
+def is_recommender(path: str) -> bool:
+    """Whether this model file is an `FFMRecommender`'s. Only its header is read."""
+    attachment = map_model(path).attachment if detect_writer(path) == "ffm_gpu" else None
+    return attachment is not None and attachment.is_recommender

@@ -11,10 +11,16 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import check_plot, expecting_text_to_score, open_files, save_plot
+from ffm_gpu.cli.files import (
+    check_plot,
+    expecting_text_to_score,
+    is_recommender,
+    open_files,
+    save_plot,
+)
 from ffm_gpu.data.files import Files
 from ffm_gpu.errors import DataError, SettingError, make_printable
-from ffm_gpu.estimators.loading import read_pipeline
+from ffm_gpu.estimators.loading import load, read_pipeline
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.pipeline import Pipeline
@@ -45,6 +51,10 @@ def run(options: Namespace) -> None:
     if options.plot:
         check_plot(options.plot, options.model)
     writer = detect_writer(options.model)
+    facts: dict[str, Any] = {"written by": writer, "bytes": Path(options.model).stat().st_size}
+    if is_recommender(options.model):
+        _print_facts(facts | dict(_list_recommender_facts(options)), options.json)
+        return
     # Without rows, normalising scales every pair alike, so xLearn's file need not come with it.
     is_guessed = writer == "xLearn" and options.norm is None and not options.rows
     normalize = True if is_guessed else options.norm
@@ -56,7 +66,6 @@ def run(options: Namespace) -> None:
         _report_values(selected, options.column, options.top)
         return
 
-    facts: dict[str, Any] = {"written by": writer, "bytes": Path(options.model).stat().st_size}
     facts |= _list_facts(pipeline)
     if writer != "ffm_gpu":
         unrecorded = ["learning_rate", "l2", "batch_size", *["normalize"] * is_guessed]
@@ -64,12 +73,9 @@ def run(options: Namespace) -> None:
     rows = open_files([options.rows], options) if options.rows else None
     summary = pipeline.summarize(rows) if pipeline.encoder else []
     if options.json:
-        facts["columns"] = [line._asdict() for line in summary]
-        print(json.dumps({name.replace(" ", "_"): x for name, x in facts.items()}, indent=2))
+        _print_facts(facts | {"columns": [line._asdict() for line in summary]}, as_json=True)
         return
-    _print_table(
-        [_describe_fact(name, value) for name, value in facts.items() if value is not None]
-    )
+    _print_facts(facts, as_json=False)
     if pipeline.encoder:
         print("", *map(make_printable, str(summary).split("\n")), sep="\n")
     _report_importance(selected, rows, options)
@@ -99,6 +105,38 @@ def _list_facts(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
             yield "names of values", "lacking" if lacks_names(pipeline.encoder) else "yes"
         if pipeline.shift:
             yield "negative_sampling_rate", pipeline.params.negative_sampling_rate
+
+
+def _list_recommender_facts(options: Namespace) -> Iterator[tuple[str, Any]]:
+    if options.rows or options.plot or options.column is not None or options.label is not None:
+        raise SettingError(
+            f"{options.model} is a recommender; drop --rows, --plot, --column and --class."
+        )
+    recommender = load(options.model, "cpu")
+    model, retriever = recommender.model_, recommender.fitted_.retriever
+    sides = retriever.sides
+    yield "predicts", f"the best {sides.items.name} for each {sides.users.name}"
+    yield "users", len(sides.users)
+    yield "items", len(sides.items)
+    yield "interactions", len(retriever.seen.features)
+    yield "ids of users", "hashed" if sides.users.ids.null_count else "yes"
+    yield "columns of users", sides.users.columns.names or None
+    yield "columns of items", sides.items.columns.names or None
+    yield "context", sides.context.names or None
+    yield "time", sides.time
+    yield "weight", sides.weight
+    yield "n_params", model.n_params
+    yield from recommender.best_params_.items()
+    if model.best_epoch:
+        yield "validation ndcg@10", model.history[model.best_epoch - 1].valid_metric
+    yield from model.training_info.items()
+
+
+def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({name.replace(" ", "_"): x for name, x in facts.items()}, indent=2))
+    else:
+        _print_table([_describe_fact(name, x) for name, x in facts.items() if x is not None])
 
 
 def _describe_fact(name: str, value: Any) -> tuple[str, str]:

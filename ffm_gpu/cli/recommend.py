@@ -3,9 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from ffm_gpu.cli import flags
 from ffm_gpu.cli.files import claim_output, open_files
@@ -15,10 +13,6 @@ from ffm_gpu.estimators.loading import load
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.params import check_integer
 
-if TYPE_CHECKING:
-    from ffm_gpu.recommending.estimator import FFMRecommender
-
-_USERS_PER_WRITE = 2**14
 _TRAINING_FLAGS: flags.Flags = {
     "user": ("--user", {"metavar": "COLUMN", "help": "of the users' ids (default user_id)"}),
     "item": ("--item", {"metavar": "COLUMN", "help": "of the items' ids (default item_id)"}),
@@ -38,6 +32,7 @@ _FILE_FLAGS = {
     "init": "a saved recommender to update with the log",
     "save": "write the recommender here",
     "requests": "a table of the users to write for, with any context (default: all users)",
+    "history": "a table of what users have taken since training; by default, write for these",
     "among": "a table of the items to choose from",
     "exclude": "a table of items that nobody is to get, or of pairs of a user and an item",
     "test": "a later log, to print the recall, NDCG and MAP on",
@@ -84,7 +79,10 @@ def run(options: Namespace) -> None:
     claim_output(options.output, *inputs, options.init, options.save, is_model=False, names=columns)
     if options.save:
         claim_output(options.save, *inputs, is_model=True)
-    tables = {n: path and open_table(open_files([path], options), n) for n, path in paths.items()}
+    tables: dict[str, Any] = {
+        name: path and open_table(open_files([path], options), name, model.user, model.item)
+        for name, path in paths.items()
+    }
 
     if not is_saved:
         model.partial_fit(log, tables["users"], tables["items"])
@@ -96,21 +94,11 @@ def run(options: Namespace) -> None:
     if options.save:
         model.save(options.save)
     limits: dict[str, Any] = {"items": tables["among"], "exclude_seen": not options.keep_seen}
-    _write(model, tables["requests"], options, columns, exclude=tables["exclude"], **limits)
+    pairs = {name: tables[name] for name in ("history", "exclude")}
+    *ids, scores = model.recommend(tables["requests"], options.top, **pairs, **limits).values()
+    with writing_table(options.output, columns, decimals=6) as write:
+        if len(scores):  # No rows would tell nothing of the ids' types.
+            write(ids, scores)
     if options.test:
         for name, value in model.evaluate(tables["test"], options.top, **limits).items():
             print(f"{name}@{options.top} = {value:.5f}")
-
-
-def _write(
-    model: "FFMRecommender", requests: Any, options: Namespace, names: list[str], **limits: Any
-) -> None:
-    top, users = model.recommend(requests, options.top, **limits), model.user_ids_
-    if requests is not None:
-        users = np.array(requests.respell([model.user]).cells(model.user).to_pylist(), object)
-    with writing_table(options.output, names, decimals=6) as write:
-        for start in range(0, len(users), _USERS_PER_WRITE):
-            rows, places = np.nonzero(top.scores[start : start + _USERS_PER_WRITE] > -np.inf)
-            rows += start
-            if len(rows):  # No rows would tell nothing of the ids' types.
-                write([users[rows], top.items[rows, places], places + 1], top.scores[rows, places])

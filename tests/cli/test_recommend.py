@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -58,3 +60,28 @@ def test_mistakes_are_named_and_lose_nothing(capsys):
     assert main(["predict", "log.csv", "model", "scores.txt"]) == 1
     assert "use ffm-gpu recommend" in capsys.readouterr().err
     assert pd.read_csv("log.csv").equals(LOG)
+
+
+def test_it_answers_a_history_from_an_export(capsys):
+    assert run(TRAIN) == 0
+    assert main(["convert", "model", "export", "--to", "serving"]) == 0
+    visits = pd.DataFrame({"user_id": "guest", "item_id": [1, 5, 9]})
+    visits.to_csv("visits.csv", index=False)
+    assert run("export top.parquet --history visits.csv") == 0
+    expected = pd.DataFrame(load("model").recommend(history=visits))
+    pd.testing.assert_frame_equal(pd.read_parquet("top.parquet"), expected)
+    assert run("export top.csv") == 1
+    assert "--requests" in capsys.readouterr().err
+
+
+def test_info_describes_a_recommender(capsys):
+    assert run(TRAIN) == 0
+    assert main(["info", "model", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    sizes = LOG["user_id"].nunique(), len(ITEMS), len(LOG.drop_duplicates())
+    assert (facts["users"], facts["items"], facts["interactions"]) == sizes
+    assert (facts["columns_of_items"], facts["n_factors"], facts["n_epochs"]) == (["shelf"], 6, 3)
+    assert main(["info", "model"]) == 0
+    assert "the best item_id for each user_id" in capsys.readouterr().out
+    assert main(["info", "model", "--column", "shelf"]) == 1
+    assert "is a recommender; drop" in capsys.readouterr().err
