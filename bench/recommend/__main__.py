@@ -3,18 +3,21 @@
 It needs `pip install implicit lightfm-next`, and a folder with the logs as Parquet files. The peers
 are tuned on the validation rows, unless the record has their parameters already. Then all train on
 the training and validation rows, and are measured on the test rows. Times are CPU seconds. The
-peers take no times, so only "ours_with_time" gets them.
+peers take no times, so only "ours_with_time" gets them. The part "weights" runs on a log with a
+column "weight", such as lastfm's counts of plays.
 """
 
 import argparse
 import json
+import pickle
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from time import process_time
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from bench.recommend import peers
@@ -24,6 +27,7 @@ from ffm_gpu import FFMRecommender
 
 _RECORD = Path(__file__).parents[1] / "results" / "recommend.json"
 _MOST_EPOCHS = 12  # to reach WARP's best in
+_N_DRAWS = 5  # of the items that a new user brings
 
 
 def fit_ours(task: Task, uses_columns: bool, uses_time: bool = False, **params: Any) -> Any:
@@ -31,7 +35,7 @@ def fit_ours(task: Task, uses_columns: bool, uses_time: bool = False, **params: 
     names = {name for table in tables for name in table.columns} - {"user", "item"}
     roles = {name: "list: " if name in LISTS else "category" for name in names}
     model = FFMRecommender("user", "item", roles=roles, device="cpu", n_jobs=1, random_state=0)
-    log = task.train if uses_time else task.train[["user", "item"]]
+    log = task.train[["user", "item", *["time"] * uses_time, *["weight"] * ("weight" in params)]]
     return model.set_params(**params).fit(log, *tables)
 
 
@@ -97,6 +101,54 @@ def compare_new_items(task: Task, tuned: dict[str, Any]) -> dict[str, Any]:
     return {"warp": trace, "ours": run_ours(task, True)}
 
 
+def compare_history(task: Task, tuned: dict[str, Any]) -> dict[str, Any]:
+    """Users whom training never met. Tenth 0 is the test; the constants were chosen on tenth 1."""
+    rest, _ = task.hide_users(0, seed=0)
+    ours, als = fit_ours(rest, False, **tuned["ours"]), peers.fit_als(rest, **tuned["als"])
+    draws = [measure_new_users(task.hide_users(0, seed)[1], ours, als) for seed in range(_N_DRAWS)]
+    return pd.DataFrame(draws).mean().to_dict()
+
+
+def measure_new_users(task: Task, ours: Any, als: Any) -> dict[str, float]:
+    given, users = task.to_matrix(task.train), np.arange(len(task.users))
+    updated = pickle.loads(pickle.dumps(ours)).partial_fit(task.train)
+
+    def score(part: np.ndarray) -> np.ndarray:
+        top = ours.recommend(part, TOP_K, history=task.train)
+        scores = np.full((len(part), len(task.items)), -np.inf)
+        np.put_along_axis(scores, top.items, top.scores, axis=1)
+        return scores
+
+    return {
+        "als": task.measure(als.recalculate_user(users, given), als.item_factors),
+        "partial_fit": task.measure(updated.user_vectors(users), updated.item_vectors(task.items)),
+        "ours": task.measure_scores(score),
+    }
+
+
+def compare_weights(task: Task, tuned: dict[str, Any]) -> dict[str, Any] | None:
+    if "weight" not in task.train:
+        return None
+    runs = {"without": tuned["ours"], "with": tuned["ours"] | {"weight": "weight"}}
+    return {name: run_ours(task, False, **params)["ndcg"] for name, params in runs.items()}
+
+
+def time_request(n_items: int = 10_000, n_taken: int = 20) -> dict[str, float]:
+    """The median milliseconds of one new user's top 10, with the default 64 factors."""
+    users = np.random.default_rng(0).integers(2000, size=10 * n_items)
+    model = FFMRecommender(n_epochs=1, device="cpu", n_jobs=1)
+    model.fit({"user_id": users, "item_id": np.arange(len(users)) % n_items})
+    history, times = {"user_id": ["new"] * n_taken, "item_id": list(range(n_taken))}, {}
+    for name, given in {"without_history": None, "with_history": history}.items():
+        seconds = []
+        for _ in range(1000):
+            start = perf_counter()
+            model.recommend("new", TOP_K, history=given)
+            seconds.append(perf_counter() - start)
+        times[name] = 1000 * float(np.median(seconds))
+    return times
+
+
 def tune_peers(task: Task) -> dict[str, Any]:
     return {
         "als": peers.tune_als(task),
@@ -106,7 +158,13 @@ def tune_peers(task: Task) -> dict[str, Any]:
     }
 
 
-PARTS = {"ids": compare_ids, "features": compare_features, "new_items": compare_new_items}
+PARTS = {
+    "ids": compare_ids,
+    "features": compare_features,
+    "new_items": compare_new_items,
+    "history": compare_history,
+    "weights": compare_weights,
+}
 
 
 def main() -> None:
@@ -125,12 +183,21 @@ def main() -> None:
         tuned = read().get(name, {}).get("peer_params") or tune_peers(valid)
         run_ours(test, True, n_epochs=1)  # It loads the compiled code.
         for part in options.parts:
-            result, record = PARTS[part](test, tuned), read()
+            # Ours keeps what its search chose from the ids, in the parts that do not measure it.
+            chosen = read().get(name, {}).get("ids", {}).get("ours", {}).get("params", {})
+            result, record = PARTS[part](test, tuned | {"ours": chosen}), read()
+            if result is None:
+                continue
             record["versions"] = {each: version(each) for each in ("implicit", "lightfm-next")}
             record["hardware"] = describe_hardware()
             record.setdefault(name, {}).update({"peer_params": tuned, part: result})
             options.out.write_text(json.dumps(record, indent=1) + "\n")
-            print(name, part, result | {"warp": result["warp"][-1]}, flush=True)
+            print(
+                name, part, {k: v[-1] if k == "warp" else v for k, v in result.items()}, flush=True
+            )
+    if "history" in options.parts:
+        record = read() | {"request_milliseconds": time_request()}
+        options.out.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The logs as positives alone, their splits, and one measure for all contenders."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,7 +28,7 @@ _RATED = ("ml1m", "yelp")  # Only their good ratings count. In the others every 
 class Task:
     """Users and items are numbered by their rows in `users` and `items`."""
 
-    train: pd.DataFrame  # with the columns user and item, and perhaps time
+    train: pd.DataFrame  # with the columns user and item, and perhaps time and weight
     test: pd.DataFrame
     users: pd.DataFrame
     items: pd.DataFrame
@@ -40,15 +41,19 @@ class Task:
 
     def measure(self, user_vectors: np.ndarray, item_vectors: np.ndarray) -> float:
         """NDCG at 10 of the items that are new to each user of the training rows."""
+        item_vectors = item_vectors[self.candidates]
+        return self.measure_scores(lambda users: user_vectors[users] @ item_vectors.T)
+
+    def measure_scores(self, score: Callable[[np.ndarray], np.ndarray]) -> float:
+        """`measure`, where `score` gives some users' scores of all candidates."""
         seen = self.to_matrix(self.train)
         users = np.flatnonzero(seen.getnnz(axis=1))
         seen, wanted = seen[:, self.candidates], self.to_matrix(self.test)[:, self.candidates]
         wanted = wanted > seen
         users = users[wanted.getnnz(axis=1)[users] > 0]
         gains, total = 1 / np.log2(2 + np.arange(TOP_K)), 0
-        item_vectors = item_vectors[self.candidates]
         for part in np.array_split(users, len(users) // 256 + 1):
-            scores, truth = user_vectors[part] @ item_vectors.T, wanted[part].toarray()
+            scores, truth = score(part), wanted[part].toarray()
             scores[seen[part].nonzero()] = -np.inf
             rows, hits = np.arange(len(part)), np.empty((len(part), TOP_K))
             for place in range(TOP_K):
@@ -64,6 +69,17 @@ class Task:
         return replace(
             self, train=self.train[~is_hidden], test=self.train[is_hidden], candidates=hidden
         )
+
+    def hide_users(self, tenth: int, seed: int) -> tuple["Task", "Task"]:
+        """A task without a tenth of the users, and one that gives a random 80% of their items."""
+        hidden = np.random.default_rng(0).permutation(len(self.users))[tenth::10]
+        log = pd.concat([self.train, self.test]).drop_duplicates(["user", "item"])[["user", "item"]]
+        is_hidden = log["user"].isin(hidden)
+        own = log[is_hidden].sample(frac=1, random_state=seed)
+        by_user = own.groupby("user")["item"]
+        is_given = by_user.cumcount() < 0.8 * by_user.transform("size")
+        rest = replace(self, train=log[~is_hidden], test=log[:0])
+        return rest, replace(self, train=own[is_given], test=own[~is_given])
 
 
 def read_tasks(folder: Path, name: str) -> tuple[Task, Task]:
@@ -83,6 +99,8 @@ def read_tasks(folder: Path, name: str) -> tuple[Task, Task]:
     split = frame["split"]
     if time:
         log["time"] = frame[time]
+    if "weight" in frame:  # lastfm's counts of plays
+        log["weight"] = frame["weight"]
     if name == "ml1m":
         age = log.groupby("user")["time"].rank(method="first", pct=True)
         split = pd.cut(age, [0, 0.7, 0.8, 1], labels=["train", "valid", "test"])
