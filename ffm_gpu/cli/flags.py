@@ -84,7 +84,6 @@ TABLE_FLAGS: Flags = {
             "help": "add two or three columns together as one more category; repeatable",
         },
     ),
-    "n_periods": ("--periods", {"type": int, "help": "runs of days in the event time; 0 for none"}),
     "pos_label": ("--positive", {"metavar": "LABEL", "help": "the class to predict, as in click"}),
     "class_weight": ("--class-weight", {"choices": ["balanced"], "help": "weigh classes alike"}),
     "negative_sampling_rate": (

@@ -210,6 +210,11 @@ class Column:
             check_numbers(cells, values, self.role)
 
 
+def name_field(column: str, part: str) -> str:
+    """Give a name such as "carrier" or "date.weekday"."""
+    return f"{column}.{part}" if part else column
+
+
 def fill_absent(table: Table, names: Sequence[str]) -> Table:
     """Give `table` those of these columns that it lacks, with every cell missing."""
     absent = {name: pa.nulls(table.n_rows) for name in names if name not in table.columns}

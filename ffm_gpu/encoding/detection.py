@@ -54,7 +54,7 @@ _TIME_WORD = re.compile(
 _DURATION_WORD = re.compile(r"(life|run|up|down|play)time|dwell|watch|duration|elapsed|per|since")
 _ATTRIBUTE_WORD = re.compile(
     r"birth.*|born|dob|sign(ed)?(up)?|regist.*|join(ed)?|releas.*|publi[sc].*|expir.*|due|since|first"
-    r"|last"
+    r"|last|(up)?load.*|export.*|ingest.*|etl"
 )
 _VERSION_WORD = re.compile(r".*(?<!con)version|ver|build")
 _OTHER_WORD = re.compile(
@@ -159,7 +159,7 @@ def names_a_version(name: str) -> bool:
 
 
 def names_an_attribute(name: str) -> bool:
-    """Tell whether a time is named as that of a person or a thing, rather than of an event."""
+    """Tell whether a time is named as that of a person, a thing or a file, not of an event."""
     return any(map(_ATTRIBUTE_WORD.fullmatch, _split_name(name)))
 
 

@@ -18,9 +18,9 @@ from ffm_gpu.data.blocks import join
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
-from ffm_gpu.data.table import Table
+from ffm_gpu.data.table import Table, match_names
 from ffm_gpu.encoding import crosses, describing, fitting, storage, summary
-from ffm_gpu.encoding.columns import Column, GridBuilder, SparseBuilder, fill_absent
+from ffm_gpu.encoding.columns import Column, GridBuilder, SparseBuilder, fill_absent, name_field
 from ffm_gpu.encoding.crosses import Crosses
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.encoding.fields import Entries, Field, Masking
@@ -139,7 +139,7 @@ class Encoder:
     def fields(self) -> list[tuple[str, Field]]:
         """Each field in order, with a name such as "carrier" or "date.weekday"."""
         fields = [
-            (f"{name}.{part}" if part else name, field)
+            (name_field(name, part), field)
             for name, column in self.columns.items()
             for part, field in column.fields.items()
         ]
@@ -245,19 +245,24 @@ class Encoder:
         (data,) = self.transform_blocks([TableBlock.of(self.match(table), labels, weights)])
         return data
 
-    def fit_blocks(
+    def fit_blocks(self, blocks: Iterable[TableBlock], budget: Budget) -> FittedColumns:
+        """`fit` on all rows of `blocks`, which may be read more than once."""
+        fitted = self.fit_columns(blocks, budget)
+        self.drop_fields()
+        originals = fitting.merge_copies(blocks, fitted.copies)
+        self.fit_combinations(self.encode_columns(originals), fitted.n_originals, budget)
+        return fitted
+
+    def fit_columns(
         self, blocks: Iterable[TableBlock], budget: Budget, expects_more: bool = False
     ) -> FittedColumns:
-        """`fit` on all rows of `blocks`, which may be read more than once.
-
-        It `expects_more` rows in a first `partial_fit`.
-        """
+        """Take the first step of `fit_blocks`. It `expects_more` rows in a first `partial_fit`."""
         head = Table({}, 0, "X")
 
         def make_fitters(table: Table) -> dict[str, ColumnFitter]:
             nonlocal head
             parts = find_ignored_parts(self.roles, table.columns)
-            wanted = [parts.get(name, name) for name in self.roles]
+            wanted = [name for name in match_names(list(self.roles), parts) if name not in parts]
             table = table.respell(wanted)
             head = replace(table, columns=dict.fromkeys(table.columns))
             table.require(wanted)
@@ -273,14 +278,35 @@ class Encoder:
             blocks, make_fitters, self.params, budget, self.n_jobs, expects_more
         )
         self.columns, self.names, self.named = fitted.columns, list(head.columns), head.named
-        self._drop_ignored_parts()
         self._warned, self.n_rows_seen = frozenset(), 0
-        originals = fitting.merge_copies(blocks, fitted.copies)
-        self.fit_combinations(self.encode_columns(originals), fitted.n_originals, budget)
+        self.joins = self.crosses = None
         check_integer("n_features", self.n_features, most=MAX_FEATURES)
         for message in summary.find_doubtful_columns(self):
             warnings.warn(f"{head.source} {message}", stacklevel=3)
         return fitted
+
+    def drop_fields(self, passing: Iterable[str] = ()) -> None:
+        """Drop the parts that `roles` ignores, and the `passing` fields that no join names.
+
+        A model that has no other fields keeps the latter.
+        """
+        ignored = find_ignored_parts(self.roles, self.names)
+        for part, name in ignored.items():
+            if (column := self.columns.get(name)) and column.role != "time":
+                raise SettingError(
+                    f"roles names {part!r}, but {name!r} has the role {column.role!r}, and only a "
+                    "time has parts; give it the role 'time'."
+                )
+        kept = {name for name, _ in self.fields} - set(ignored)
+        if not kept:
+            raise SettingError("roles ignores every column and part; training needs at least one.")
+        joined = match_names(list({name for join in self.joined_names for name in join}), kept)
+        kept = kept - (set(passing) - set(joined)) or kept
+        columns = {}
+        for name, column in self.columns.items():
+            if fields := {p: f for p, f in column.fields.items() if name_field(name, p) in kept}:
+                columns[name] = replace(column, fields=fields)
+        self.columns = columns
 
     def fit_combinations(self, blocks: Iterable[Dataset], n_rows: int, budget: Budget) -> None:
         """Fit the joins and the crosses, in one pass over rows that have the columns' fields alone.
@@ -445,21 +471,6 @@ class Encoder:
         if "crosses" in header:
             encoder.crosses = storage.unpack_crosses(header["crosses"], starts)
         return encoder
-
-    def _drop_ignored_parts(self) -> None:
-        for ignored, name in find_ignored_parts(self.roles, self.names).items():
-            if (column := self.columns.get(name)) is None:
-                continue
-            if column.role != "time":
-                raise SettingError(
-                    f"roles names {ignored!r}, but {name!r} has the role {column.role!r}, and "
-                    "only a time has parts; give it the role 'time'."
-                )
-            fields = {p: field for p, field in column.fields.items() if f"{name}.{p}" != ignored}
-            self.columns[name] = replace(column, fields=fields)
-        self.columns = {name: column for name, column in self.columns.items() if column.fields}
-        if not self.columns:
-            raise SettingError("roles ignores every column and part; training needs at least one.")
 
     def _encode(self, table: Table, masking: Masking | None = None) -> tuple[Rows, Array]:
         """The rows, and each field's counts of rare values and of all."""

@@ -1,29 +1,28 @@
-"""The column that tells when each row happened: find it, read it, and keep the parts that last."""
+"""The column that tells when each row happened: find it, read it, and tell which parts last."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
-from ffm_gpu.data.table import Table, match_names
-from ffm_gpu.encoding.bins import find_bins, quantile_edges
+from ffm_gpu.data.table import Table, describe_absence, match_names
+from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.detection import names_an_attribute
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.fields import Field
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.roles import NUMBER_ROLES
 from ffm_gpu.encoding.times import SECONDS_PER_DAY
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
 
-# The days that a log must span for a part to tell its own effect from that of some particular days.
-_DAYS_TO_LEARN = {"hour": 1, "weekday": 14, "month": 730}
-_STRAY_SHARE = 0.01  # at either end of the days, which may be mistakes or placeholders
-_LEAST_FILLED = 0.9  # The time of a later event, such as a purchase, is missing in most rows.
+_DAYS_TO_LEARN_MONTHS = 730  # In a shorter log, a month stands for some particular days.
+_STRAY_SHARE = 0.05  # at either end of the days, which may be mistakes or placeholders
+_LEAST_FILLED = 0.75  # The time of a later event, such as a purchase, is missing in most rows.
+_LEAST_LATER = 0.9
 _LONGEST_LOG_DAYS = 20 * 365  # Dates with no clock that span more are those of births or releases.
 
 
@@ -35,18 +34,23 @@ class EventTime:
     column: Column
 
     @classmethod
-    def find(cls, encoder: Encoder, head: Table) -> "EventTime | None":
-        """Choose among the columns of times. `head` has the first rows.
+    def find_all(cls, encoder: Encoder, head: Table) -> list["EventTime"]:
+        """Give the column of event times, and then those that move with it, such as of deliveries.
 
-        Events fill the days of their log, and other times, such as those of sign-ups, reach beyond
-        them. So the column with the shortest span is taken, unless that is a single day.
+        `head` has the first rows. A column that they are sorted by comes first. Else it is the one
+        with the shortest span beyond a day, since events fill the days of their log, and other
+        times, such as those of sign-ups, reach beyond them.
         """
+
+        def rank(time: EventTime) -> tuple[float, ...]:
+            times = time.read(head)
+            steps = np.diff(times[np.isfinite(times)])
+            is_sorted = (steps > 0).any() != (steps < 0).any()
+            return not is_sorted, time.n_days == 0, time.n_days, "hour" not in time.column.fields
+
         times = (cls(n, column) for n, column in encoder.columns.items() if column.role == "time")
-        return min(
-            (each for each in times if each._may_be_of_events(head)),
-            key=lambda each: (each.n_days == 0, each.n_days, "hour" not in each.column.fields),
-            default=None,
-        )
+        found = sorted((time for time in times if time._may_be_of_events(head)), key=rank)
+        return [time for time in found if time.n_days <= 2 * found[0].n_days]
 
     @classmethod
     def named(
@@ -61,7 +65,9 @@ class EventTime:
             encoder.match(next(read_blocks()).table),
             match_names([name], encoder.names),
         )
-        table.require([name])
+        if name not in table.columns:
+            absence = describe_absence(table.source, [name], encoder.names)
+            raise DataError(f"time takes a column's name, {ROWS!r} or {NO_TIME!r}, but {absence}")
         column, others = encoder.columns.get(name), set(encoder.names) - {name}
         for roles in ({}, {name: "time"}):
             if column and column.role in ("time", *NUMBER_ROLES):
@@ -88,26 +94,14 @@ class EventTime:
         """Tell whether nearly all rows of `table` come after the middle of the training rows."""
         days, counts = _count_days(self.column)
         middle = _find_quantile(days, counts, 0.5) if len(days) else -np.inf
-        return bool(np.mean(self.read(table) >= middle * SECONDS_PER_DAY) >= _LEAST_FILLED)
+        return bool(np.mean(self.read(table) >= middle * SECONDS_PER_DAY) >= _LEAST_LATER)
 
-    def keep_lasting_parts(
-        self, columns: dict[str, Column], n_periods: int, wanted: Collection[str]
-    ) -> dict[str, Column]:
-        """Leave of this column the `wanted` fields, and those that apply to later rows.
-
-        Its day has no feature for a later day. But it may be cut into `n_periods`, of which the
-        last goes on for ever. A column of numbers goes, unless it is `wanted`.
-        """
-        if (column := columns.get(self.name)) is None or self.name in wanted:
-            return columns
-        fields = {}
-        for part, field in column.fields.items():
-            if f"{self.name}.{part}" in wanted or self.n_days >= _DAYS_TO_LEARN.get(part, np.inf):
-                fields[part] = field
-            elif part == "day" and n_periods > 1:
-                fields[part] = _cut_into_periods(column, n_periods)
-        kept = columns | {self.name: replace(column, fields=fields)}
-        return {name: each for name, each in kept.items() if each.fields} or columns
+    def list_passing_fields(self) -> list[str]:
+        """Name the fields of this column that cannot apply to later rows."""
+        if self.column.role != "time":
+            return [self.name]
+        parts = ["day"] if self.n_days >= _DAYS_TO_LEARN_MONTHS else ["day", "month"]
+        return [f"{self.name}.{part}" for part in parts]
 
     @cached_property
     def n_days(self) -> float:
@@ -116,7 +110,7 @@ class EventTime:
         if not len(days):
             return 0
         first, last = (_find_quantile(days, counts, q) for q in (_STRAY_SHARE, 1 - _STRAY_SHARE))
-        return last - first
+        return (last - first) / (1 - 2 * _STRAY_SHARE)
 
     def _may_be_of_events(self, head: Table) -> bool:
         fields = self.column.fields
@@ -160,11 +154,3 @@ def _count_days(column: Column) -> tuple[Array, Array]:
 
 def _find_quantile(days: Array, counts: Array, share: float) -> float:
     return float(days[counts.cumsum().searchsorted(share * counts.sum())])
-
-
-def _cut_into_periods(column: Column, n_periods: int) -> Field:
-    """Make a field with a bin for each run of days that have about as many rows."""
-    day, (days, counts) = column.fields["day"], _count_days(column)
-    edges = quantile_edges(days, counts, n_periods)
-    by_period = np.bincount(find_bins(edges, days), counts, minlength=len(edges) + 2)
-    return Field("bins", edges=edges, lowest=day.lowest, highest=day.highest, counts=by_period)

@@ -21,11 +21,18 @@ _FEW_BINS = 256  # Only numbers that drift leave more, and those never come back
 
 
 def forget(
-    old: Encoder, blocks: Iterable[TableBlock], n_rows: int, forget_after: int
+    old: Encoder,
+    blocks: Iterable[TableBlock],
+    n_rows: int,
+    forget_after: int,
+    ranks: Array | None = None,
 ) -> tuple[Encoder, Array]:
-    """The encoder after these `n_rows` more rows, and the features of `old` that it keeps."""
+    """The encoder after these `n_rows` more rows, and the features of `old` that it keeps.
+
+    `ranks` has each row's place in time, if that is not its place among the rows.
+    """
     starts, end = old.starts, old.n_rows_seen + n_rows
-    last_rows = _find_last_rows(old, blocks, n_rows - forget_after)
+    last_rows = _find_last_rows(old, blocks, n_rows - forget_after, ranks)
     is_kept = np.ones(starts[-1], dtype=bool)
 
     def forget_values(number: int, field: Field) -> Field:
@@ -70,20 +77,23 @@ def _map_fields(old: Encoder, change: Callable[[int, Field], Field]) -> Encoder:
     return new
 
 
-def _find_last_rows(encoder: Encoder, blocks: Iterable[TableBlock], n_skipped: int) -> Array:
+def _find_last_rows(
+    encoder: Encoder, blocks: Iterable[TableBlock], n_skipped: int, ranks: Array | None
+) -> Array:
     """For each feature. Where it is not known, it is the last row before these blocks."""
     last_rows = np.concatenate([field.merge_last_rows() for _, field in encoder.fields])
     last_rows, start = np.minimum(last_rows, encoder.n_rows_seen), 0
     for block in blocks:
         table = encoder.match(block.table)
-        first, start = max(start, n_skipped), start + table.n_rows
-        if first < start:
-            table = table.select(np.arange(start - table.n_rows, start) >= first)
+        span = slice(start, start := start + table.n_rows)
+        places = np.r_[span] if ranks is None else ranks[span]
+        if (is_recent := places >= n_skipped).any():
+            table = table.select(is_recent)
             (data,) = encoder.encode_columns([TableBlock(table)])
             rows = data.rows
             if encoder.joins:
                 rows, _ = encoder.joins.add_to(rows, rows, len(encoder.field_columns), None)
-            note_last_rows(last_rows, rows, encoder.n_rows_seen + first)
+            note_last_rows(last_rows, rows, encoder.n_rows_seen + 1 + places[is_recent])
     return last_rows
 
 

@@ -16,7 +16,7 @@ from ffm_gpu.backends.rows import PADDING, Rows
 from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import list_names, match_names
-from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.columns import Column, name_field
 from ffm_gpu.encoding.counting import FieldStats, SpillFile, ValueCounter
 from ffm_gpu.encoding.fields import RARE, Field, Masking
 from ffm_gpu.encoding.fitting import spill_largest
@@ -132,7 +132,7 @@ def check_joins(given: Any) -> tuple[tuple[str, ...], ...]:
 def find_joinable_fields(columns: dict[str, Column]) -> dict[str, int]:
     """The numbers, by name, of the fields that give each row one category or one bin."""
     fields = [
-        (f"{name}.{part}" if part else name, column)
+        (name_field(name, part), column)
         for name, column in columns.items()
         for part in column.fields
     ]

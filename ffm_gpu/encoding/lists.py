@@ -168,7 +168,7 @@ def restore_printed(cells: pa.Array, typical_weight: float) -> pa.Array:
 
 
 def read_lists(cells: pa.Array, format: str | None = None) -> Items:
-    items, counts, weights = _flatten(cells, format)
+    items, counts, weights = flatten_items(cells, format)
     if has_weights(format) and weights is None and arrow.is_text(items.type):
         names, amounts = pc.extract_regex(items, WEIGHTED_ITEM.pattern).flatten()
         items, weights = pc.coalesce(names, items), Values.of(amounts).numbers
@@ -196,7 +196,7 @@ def read_vectors(cells: pa.Array, separator: str | None, length: int) -> tuple[A
             cells = pc.replace_substring_regex(cells, r"[\s|;]+", ",")
     elif not arrow.is_list(cells.type) and Values.of(cells).are(Kind.MISSING).all():
         cells = pa.nulls(len(cells), pa.large_list(pa.float32()))
-    items, counts, weights = _flatten(cells, separator or ",")
+    items, counts, weights = flatten_items(cells, separator or ",")
     is_present = counts > 0
     length = length or int(counts[is_present][:1].sum())
     is_wrong = is_present & ((counts != length) | (weights is not None))
@@ -225,7 +225,7 @@ def count_items(cells: pa.Array) -> Array:
     return np.where(arrow.nulls_of(cells), 0, counts)
 
 
-def _flatten(cells: pa.Array, format: str | None) -> tuple[pa.Array, Array, Array | None]:
+def flatten_items(cells: pa.Array, format: str | None) -> tuple[pa.Array, Array, Array | None]:
     """All items, how many each row has, and any weights."""
     if arrow.is_text(cells.type):
         cells = pc.split_pattern(cells, _get_separator(format))

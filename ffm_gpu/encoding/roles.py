@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.table import CellError, Table
+from ffm_gpu.data.table import CellError, Table, list_names, match_names
 from ffm_gpu.encoding.counting import NO_COUNTS, ValueCounts
 from ffm_gpu.encoding.lists import count_items, has_items, may_be_ids
 from ffm_gpu.encoding.lookup import group
@@ -85,9 +85,19 @@ class Reading(NamedTuple):
 
 def find_ignored_parts(roles: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
     """Give the column of each role, such as "date.day", that is for a part of a time alone."""
-    splits = {name: name.rpartition(".") for name in roles if name not in names}
-    parts = {name: column for name, (column, _, part) in splits.items() if part in TIME_PARTS}
-    return {name: column for name, column in parts.items() if column and roles[name] == "ignore"}
+    parts = {}
+    for name, role in roles.items():
+        column, _, part = name.rpartition(".")
+        if not column or match_names([name], names)[0] in names:
+            continue
+        if (column := match_names([column], names)[0]) in names:
+            if role != "ignore" or part not in TIME_PARTS:
+                raise SettingError(
+                    f"roles gives {name!r} the role {role!r}; only the {list_names(TIME_PARTS)} "
+                    "of a time take one of their own, which must be 'ignore'."
+                )
+            parts[f"{column}.{part}"] = column
+    return parts
 
 
 def takes_format(role: str, format: str) -> bool:

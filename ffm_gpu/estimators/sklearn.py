@@ -307,8 +307,8 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     """A Field-aware Factorization Machine for 2 to 100 classes, fitted on a raw table.
 
     Each column becomes a field, and training stops early. A search chooses `n_factors`, `l2`,
-    `learning_rate_scale`, `min_count`, `n_coarse_bins`, `n_crosses`, `joins` and `n_periods`,
-    except for those that you set. None stands for a parameter's default.
+    `learning_rate_scale`, `min_count`, `n_coarse_bins`, `n_crosses` and `joins`, except for those
+    that you set. None stands for a parameter's default.
 
     Three classes or more are fitted together, by softmax. They share the encoder, and each has
     weights of its own, so memory and time grow in proportion.
@@ -373,13 +373,10 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     joins : list of tuples, or "auto", default="auto"
         Each, such as `("user", "item")`, adds two or three columns together as one more category.
         Unsearched, there are none.
-    n_periods : int or "auto", default="auto"
-        Cuts the days of the event time into so many periods, of which later rows count as the last.
-        The model then follows a trend. A search tries 8. Unsearched, it is 0.
     forget_after : int, optional
         A value that has not occurred in the last so many training rows, through all calls of
         `partial_fit`, loses its feature and scores as unseen. It may earn a new one. That bounds
-        a model whose ids come and go. Pass the rows in the order of time.
+        a model whose ids come and go. Without a column of times, pass the rows in their order.
     fields : array of shape (n_columns,), optional
         For a sparse matrix, the field of each column. Its values are used as they are.
         With `field_aware=False`, a sparse matrix needs none.

@@ -68,9 +68,9 @@ class FitRows(ABC):
     copies: Copies | None = None  # that have been merged
     growth: Renumbering | bool = False  # of an earlier model
 
-    def list_searchable(self) -> tuple[str, ...]:
-        """The parameters of the encoding that make a difference to these rows."""
-        return ()
+    @property
+    def searches_encoding(self) -> bool:
+        return False
 
     @abstractmethod
     def draw_sample(self, device: str) -> Sample: ...
@@ -167,7 +167,7 @@ def fit_pipeline(open_rows: Callable[[FitCall, int], FitRows], call: FitCall) ->
             rows.warn_of_faults(data)
         scored, measures = rows.score_with(earlier) if earlier else None, None
         if earlier and scored:
-            measures = check_update(earlier.model.state, scored, call.check_labels)
+            measures = check_update(earlier.model.state, scored, call.check_labels, earlier.classes)
         held_out, new_values = None, rows.find_new_values(data)
         if eval_set is None and stopping.n_epochs is None and (timeline := rows.get_timeline()):
             latest = hold_out_latest(data, timeline, new_values, stopping.held_out, seed)

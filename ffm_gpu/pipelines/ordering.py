@@ -3,7 +3,7 @@
 The code for tables is imported only if needed, so that text starts fast.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -45,6 +45,7 @@ class TableOrder:
     budget: Budget
     time: "EventTime | None" = None
     is_guess: bool = False
+    passing: Sequence[str] = ()  # the fields that cannot apply to later rows
     _timeline: Timeline | None = field(default=None, init=False)
 
     @classmethod
@@ -60,14 +61,23 @@ class TableOrder:
         """Follow the parameter `time`. An `eval_set` that is not later asks for no order."""
         from ffm_gpu.encoding.event_time import EventTime
 
-        if given in (ROWS, NO_TIME):
-            return cls(n_rows, budget) if given == ROWS else None
-        if not is_auto(given):
-            return cls(n_rows, budget, EventTime.named(given, encoder, read_train, budget))
+        if given == NO_TIME:
+            return None
         head = _read_head(encoder, read_train)
-        if time := EventTime.find(encoder, head[0].table):
-            is_wanted = not read_valid or time.is_later_in(_read_head(encoder, read_valid)[0].table)
-            return cls(n_rows, budget, time) if is_wanted else None
+        times = EventTime.find_all(encoder, head[0].table)
+        if given == ROWS:
+            return cls(n_rows, budget, passing=_list_passing_fields(times, encoder))
+        if not is_auto(given):
+            named = EventTime.named(given, encoder, read_train, budget)
+            times = [named, *times] if named.name in (each.name for each in times) else [named]
+        elif (
+            times
+            and read_valid
+            and not times[0].is_later_in(_read_head(encoder, read_valid)[0].table)
+        ):
+            return None
+        if times:
+            return cls(n_rows, budget, times[0], passing=_list_passing_fields(times, encoder))
         is_ordered = are_ordered(encoder.encode_columns(head))
         return cls(n_rows, budget, is_guess=True) if is_ordered else None
 
@@ -94,6 +104,12 @@ class TableOrder:
             self._timeline = Timeline.of(self.n_rows, None, self.budget, is_guess=self.is_guess)
         assert self._timeline is not None
         return self._timeline
+
+
+def _list_passing_fields(times: list["EventTime"], encoder: "Encoder") -> list[str]:
+    """A whole column that the user has given a role stays."""
+    fields = (name for time in times for name in time.list_passing_fields())
+    return [name for name in fields if name not in encoder.roles]
 
 
 def _read_head(encoder: "Encoder", read_blocks: ReadBlocks) -> list["TableBlock"]:

@@ -23,8 +23,8 @@ from ffm_gpu.params import (
 from ffm_gpu.training.callbacks import EpochFunction
 
 _SEARCHED_FOR_MODEL = ("n_factors", "l2", "learning_rate_scale")
-SEARCHED_FOR_ENCODER = ("min_count", "n_coarse_bins", "n_crosses", "joins")
-ENCODER_PARAMS = ("roles", "n_bins", "hash_size", *SEARCHED_FOR_ENCODER)
+_SEARCHED_FOR_ENCODER = ("min_count", "n_coarse_bins", "n_crosses", "joins")
+ENCODER_PARAMS = ("roles", "n_bins", "hash_size", *_SEARCHED_FOR_ENCODER)
 DEVICE_PARAMS = ("device", "n_jobs", "deterministic")
 _REVISABLE_SETTINGS = (
     "learning_rate",
@@ -64,7 +64,6 @@ class CommonParams:
     hash_size: int = 2**16
     n_crosses: int | Literal["auto"] = "auto"
     joins: Sequence[Sequence[Any]] | Literal["auto"] = "auto"
-    n_periods: int | Literal["auto"] = "auto"
     forget_after: int | None = Settings.forget_after
     fields: Any = None
     device: str = "auto"
@@ -98,8 +97,6 @@ class Params(ClassifierParams, RegressorParams):
         params = cls(**{name: value for name, value in given.items() if value is not None})
         Settings(forget_after=params.forget_after)  # It checks that.
         check_sampling_rate(params.negative_sampling_rate)
-        if not is_auto(params.n_periods):
-            check_integer("n_periods", params.n_periods, least=0)
         if isinstance(params.time, bool) or not isinstance(params.time, str | Integral):
             raise SettingError(
                 f"time is {params.time!r:.60}; use a column's name, {ROWS!r} if the rows are in "
@@ -116,9 +113,9 @@ class Params(ClassifierParams, RegressorParams):
     def pick(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
-    def list_searchable(self, for_encoding: Sequence[str]) -> list[str]:
+    def list_searchable(self, has_encoder: bool) -> list[str]:
         """Those that a search may choose. A rate that is given is not scaled either."""
-        names = *_SEARCHED_FOR_MODEL, *for_encoding
+        names = _SEARCHED_FOR_MODEL + _SEARCHED_FOR_ENCODER * has_encoder
         fixed = () if is_auto(self.learning_rate) else ("learning_rate_scale",)
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
 
@@ -169,7 +166,7 @@ class Params(ClassifierParams, RegressorParams):
         A parameter that was "auto" may now have the value that was `chosen` for it. Roles are
         fixed only for the `columns` that the model has met.
         """
-        for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "n_periods", "loss", "tweedie_power"):
+        for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "loss", "tweedie_power"):
             value, old_value = getattr(self, name), getattr(earlier, name)
             if name == "roles" and isinstance(value, Mapping | None):
                 value, old_value = (pick_roles(roles, columns) for roles in (value, old_value))

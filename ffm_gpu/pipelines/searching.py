@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.errors import DataError
@@ -30,12 +29,9 @@ class Search:
     def __init__(self, call: "FitCall", rows: "FitRows", seed: int) -> None:
         self.params, self.checkpoint = call.params, call.checkpoint
         self._call, self._rows, self._seed = call, rows, seed
+        self._free = call.params.list_searchable(rows.searches_encoding)
         self._fallback: Pipeline | None = None
         self._is_fallback_whole = False  # It has been trained on the rows of the final fit.
-
-    @cached_property
-    def _free(self) -> list[str]:
-        return self.params.list_searchable(self._rows.list_searchable())
 
     def is_wanted(self) -> bool:
         params, n_rows = self.params, self._rows.n_rows
@@ -57,7 +53,7 @@ class Search:
             device = DeviceOptions(sample.device, params.n_jobs, params.deterministic)
             shared = settings, params.stopping, params.eval_metric, device, self._seed
             options = SearchOptions(*shared, n_trials, sample.speed)
-            defaults = list_defaults(sample, vars(params), self._free, options)
+            defaults = list_defaults(sample, vars(params), options)
         except DataError:
             return None
         call = _describe_call(sample, defaults, self._free, options) if self.checkpoint else 0

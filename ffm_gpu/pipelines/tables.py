@@ -1,6 +1,5 @@
 """A fit's raw rows: fit or grow their encoder, find their classes, and encode them."""
 
-import copy
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -11,16 +10,13 @@ from typing import Any
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, collect
 from ffm_gpu.data.files import TextFormat
-from ffm_gpu.data.table import match_names
 from ffm_gpu.data.timeline import NO_TIME, Timeline
 from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.event_time import EventTime
 from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.forgetting import forget
 from ffm_gpu.encoding.growing import grow
-from ffm_gpu.encoding.joins import check_joins, find_joinable_fields, plan_joins
 from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import SettingError
@@ -46,7 +42,7 @@ from ffm_gpu.pipelines.labels import (
     weigh_classes,
 )
 from ffm_gpu.pipelines.ordering import TableOrder, check_encoded_time, find_encoded_timeline
-from ffm_gpu.pipelines.params import ENCODER_PARAMS, SEARCHED_FOR_ENCODER, Params
+from ffm_gpu.pipelines.params import ENCODER_PARAMS, Params
 from ffm_gpu.pipelines.pipeline import Classes, Pipeline
 from ffm_gpu.search.samples import EncodedSample, Sample
 from ffm_gpu.search.tables import TableSample
@@ -61,7 +57,6 @@ class TableRows(FitRows):
     encoder: Encoder | FieldMap
     order: TableOrder | None = None
     _is_resumed_update = False
-    _counted: Encoder  # A new model's, with all the columns' fields, and no joins or crosses.
 
     def __init__(self, train: Samples, valid: Samples | None, call: FitCall, seed: int) -> None:
         params, earlier = call.params, call.earlier
@@ -95,8 +90,8 @@ class TableRows(FitRows):
             self.encoder = Encoder.unpack(resumed.header["encoder"], resumed.tensors, params.n_jobs)
             fitted = blocks.count_rows()
         else:
-            self.encoder = self._counted = _make_plain_encoder(params)
-            fitted = self.encoder.fit_blocks(blocks, train.budget, bool(call.default_epochs))
+            self.encoder = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
+            fitted = self.encoder.fit_columns(blocks, train.budget, bool(call.default_epochs))
         self.n_rows, self.copies, self.classes = fitted.n_originals, fitted.copies, blocks.classes
         self._n_rows_with_copies = fitted.n_rows
         _check_classes(self.classes, call)
@@ -114,7 +109,7 @@ class TableRows(FitRows):
         elif isinstance(self.encoder, Encoder) and not resumed:
             rows = self.n_rows, self._read_originals, self._read_valid
             self.order = TableOrder.find(params.time_name, self.encoder, *rows, train.budget)
-            self._finish_encoder(params)
+            self._finish_encoder(self.encoder)
         self._class_weights, self._class_shares = None, list[float]()
         if self.classes and params.class_weight is not None:
             shares = (earlier and earlier.class_shares) or blocks.measure_class_shares()
@@ -123,12 +118,9 @@ class TableRows(FitRows):
             if params.class_weight == "balanced" and all(shares):
                 self._class_shares = list(shares)
 
-    def list_searchable(self) -> tuple[str, ...]:
-        if not isinstance(self.encoder, Encoder):
-            return ()
-        fields = (self._select_fields(self._counted.columns, n) for n in (0, 2))
-        without, with_periods = (sum(len(c.fields) for c in each.values()) for each in fields)
-        return SEARCHED_FOR_ENCODER + ("n_periods",) * (with_periods > without)
+    @property
+    def searches_encoding(self) -> bool:
+        return isinstance(self.encoder, Encoder)
 
     def draw_sample(self, device: str) -> Sample:
         shared = self._seed, self.loss.n_scores, device
@@ -136,9 +128,7 @@ class TableRows(FitRows):
             data, eval_set = self.encode()
             return EncodedSample(data, eval_set, self.get_timeline(), *shared)
         rows = self.n_rows, self._read_in_order, self._read_valid, self.get_timeline
-        return TableSample(
-            self._counted, self._select_fields, *rows, self._weigh, self._train.budget, *shared
-        )
+        return TableSample(self.encoder, *rows, self._weigh, self._train.budget, *shared)
 
     def get_timeline(self) -> Timeline | None:
         if isinstance(self.encoder, FieldMap):
@@ -169,42 +159,27 @@ class TableRows(FitRows):
 
     def refit_encoder(self, params: Params) -> None:
         """It reads the rows only for what has changed."""
-        if not isinstance(self.encoder, Encoder):
+        if not isinstance(old := self.encoder, Encoder):
             return
-        new = _make_plain_encoder(params)
+        new = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
         sizes = [
             (p.choose_min_count(self.n_rows), p.choose_n_coarse_bins(self.n_rows))
-            for p in (self._counted.params, new.params)
+            for p in (old.params, new.params)
         ]
-        if sizes[0] != sizes[1]:
-            with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
-                new.fit_blocks(self._blocks, self._train.budget)
-            self._counted = new
-        self._finish_encoder(params)
+        if sizes[0] == sizes[1]:
+            old.joined_names, old.params = new.joined_names, new.params
+            self._finish_encoder(old)
+            return
+        with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
+            new.fit_columns(self._blocks, self._train.budget)
+        self._finish_encoder(new)
 
-    def _finish_encoder(self, params: Params) -> None:
-        """Choose the fields of the counted columns, and fit the joins and the crosses on them."""
-        wanted = Encoder(**params.pick(ENCODER_PARAMS))
-        self.encoder = encoder = copy.copy(self._counted)
-        encoder.joined_names, encoder.params = wanted.joined_names, wanted.params
-        if wanted.joined_names:  # An error then lists all that may be joined.
-            plan_joins(wanted.joined_names, encoder.columns)
-        n_periods = 0 if params.n_periods == "auto" else params.n_periods
-        encoder.columns = self._select_fields(encoder.columns, n_periods)
+    def _finish_encoder(self, encoder: Encoder) -> None:
+        """Choose among the fields of its columns, and fit its joins and crosses on them."""
+        self.encoder = encoder
+        encoder.drop_fields(self.order.passing if self.order else ())
         rows = encoder.encode_columns(self._read_originals())  # It is lazy.
         encoder.fit_combinations(rows, self.n_rows, self._train.budget)
-
-    def _select_fields(self, columns: dict[str, Column], n_periods: int) -> dict[str, Column]:
-        """Of the event time, keep what applies to later rows, and what the user has asked for."""
-        if not (time := self.order and self.order.time):
-            return columns
-        joined = {name for join in check_joins(self._call.params.joins) for name in join}
-        wanted = set(match_names(list(joined), find_joinable_fields(columns)))
-        if time.column.role != "time" and time.name in self._counted.roles:
-            wanted.add(time.name)
-        if self._call.default_epochs:  # The later rows will span enough days.
-            wanted |= {f"{time.name}.hour", f"{time.name}.weekday"}
-        return time.keep_lasting_parts(columns, n_periods, wanted)
 
     def _find_update_order(self, earlier: Pipeline) -> TableOrder | None:
         """An update goes by the model's column of times if it reads that, and else by its rows."""
@@ -223,7 +198,9 @@ class TableRows(FitRows):
         forget_after = self._call.params.forget_after
         if forget_after and isinstance(self.encoder, Encoder) and not self._call.earlier:
             rows = read_blocks(self._train, self.classes), self._n_rows_with_copies
-            self.encoder, _ = forget(self.encoder, *rows, forget_after)
+            timeline = self.place_all_rows() if self.order and self.order.time else None
+            ranks = timeline.positions.argsort(kind="stable").argsort() if timeline else None
+            self.encoder, _ = forget(self.encoder, *rows, forget_after, ranks)
         blocks = self.encoder.transform_blocks(
             self._read_in_order(), Masking(self.n_rows, self._seed)
         )
@@ -274,13 +251,6 @@ class TableRows(FitRows):
 
     def _weigh(self, data: Dataset) -> Dataset:
         return weigh_classes(data, self._class_weights) if self._class_weights else data
-
-
-def _make_plain_encoder(params: Params) -> Encoder:
-    """Make one without joins and crosses, whose parameters are checked all the same."""
-    encoder = Encoder(**params.pick((*ENCODER_PARAMS, "n_jobs")))
-    encoder.joined_names, encoder.params = (), replace(encoder.params, n_crosses=0)
-    return encoder
 
 
 def _collect(blocks: Iterator[Dataset], samples: Samples) -> RowSource:

@@ -15,7 +15,7 @@ from ffm_gpu.data.table import CellError, Table, is_container, list_names
 from ffm_gpu.data.table_files import drop_empty_rows, read_table
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.lists import _flatten, count_items, restore_printed
+from ffm_gpu.encoding.lists import count_items, flatten_items, restore_printed
 from ffm_gpu.encoding.lookup import group
 from ffm_gpu.encoding.roles import ROUNDED_IDS, find_rounded
 from ffm_gpu.encoding.times import Times
@@ -110,7 +110,7 @@ def find_separator(table: Table, user: str, item: str, role: str | None) -> str 
     if column.role != "list" or role:
         return column.format if column.role == "list" else None
     # An id may have parts too, as "shirt|red" has. But many users take one id, and few one list.
-    is_long = _flatten(cells, column.format)[1] > 1
+    is_long = flatten_items(cells, column.format)[1] > 1
     keys, users = Values.of(cells).verbatim().keys[is_long], read_ids(table, user)[1][is_long]
     firsts, groups = group(keys, len(keys))
     is_shared = np.bincount(groups, users != users[firsts][groups]) > 0
@@ -126,7 +126,7 @@ def split_lists(table: Table, item: str, separator: str | None) -> Table:
     if not (arrow.is_list(cells.type) or (separator and arrow.is_text(cells.type))):
         return replace(table, columns=table.columns | {item: cells})  # converted only once
     with table.blame(item):
-        items, counts, weights = _flatten(cells, separator)
+        items, counts, weights = flatten_items(cells, separator)
         are_marked = arrow.is_text(items.type) and arrow.match(items, r".-[01]$").all()
         if len(items) and (weights is not None or are_marked):
             remedy = "list the bare ids of the items that were taken, without labels or weights"

@@ -42,9 +42,6 @@ def propose_joins(sample: Encoded, residuals: list[Array]) -> tuple[list[tuple[s
     """
     assert sample.encoder is not None
     names = {n: name for name, n in find_joinable_fields(sample.encoder.columns).items()}
-    for number, (_, part) in enumerate(sample.encoder.fields):
-        if part.method == "bins" and names.get(number, "").endswith(".day"):
-            del names[number]  # These are periods. A join with one would forget all earlier rows.
     sizes = np.diff(sample.encoder.starts)
     fields = sorted(sorted(names, key=lambda field: -sizes[field])[:_MOST_FIELDS])
     test = _ScoreTest(sample, *residuals)

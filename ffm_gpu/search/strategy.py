@@ -16,14 +16,12 @@ from ffm_gpu.training.targets import Baseline, LabelStats
 
 _L2_STEP, _RATE_STEP, _MIN_COUNT_STEP = 3, 2, 3
 _FACTORS = (16, 32, 64)
-_N_CROSSES, _N_COARSE_BINS, _N_PERIODS = 16, 16, 8
+_N_CROSSES, _N_COARSE_BINS = 16, 16
 _GAIN_TO_REPEAT = 0.01
 _TRIES_PER_TRIAL = 10  # A random candidate may have been tried before.
 
 
-def list_defaults(
-    sample: Sample, given: Mapping[str, Any], free: Collection[str], options: SearchOptions
-) -> Candidate:
+def list_defaults(sample: Sample, given: Mapping[str, Any], options: SearchOptions) -> Candidate:
     """The first trial's parameters, which are `given` unless they are "auto"."""
     defaults: dict[str, Any] = {
         "n_factors": DEFAULT_N_FACTORS,
@@ -31,8 +29,6 @@ def list_defaults(
         "learning_rate_scale": 1.0,
     }
     defaults |= sample.list_defaults()
-    if "n_periods" in free or not is_auto(given["n_periods"]):
-        defaults["n_periods"] = 0
     defaults |= {name: given[name] for name in defaults if not is_auto(given[name])}
     if defaults["l2"] is None:
         defaults["l2"] = _choose_l2(sample, defaults, options, sample.share)
@@ -100,7 +96,6 @@ class _Steps:
         yield "min_count", self._lower_min_count
         yield "joins", self._add_joins
         yield "l2", self._change_l2
-        yield "n_periods", partial(self._switch, "n_periods", _N_PERIODS)
         yield "n_crosses", partial(self._switch, "n_crosses", _N_CROSSES)
         yield "n_factors", self._add_factors
         yield "learning_rate_scale", self._change_rate

@@ -1,6 +1,5 @@
 """A sample of raw rows, which is encoded as each candidate asks."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,7 +11,6 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.timeline import Timeline
 from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.new_values import NewValues
@@ -21,12 +19,10 @@ from ffm_gpu.search.samples import Candidate, Encoded, Sample
 from ffm_gpu.utils.arrays import Array
 
 ReadBlocks = Callable[[], Iterable[TableBlock]]
-SelectFields = Callable[[dict[str, Column], int], dict[str, Column]]
-"""Gives the columns as a model takes them, for a value of `n_periods`."""
 
 
 class TableSample(Sample):
-    """The columns are encoded once for each `min_count`, `n_coarse_bins` and `n_periods`.
+    """The columns are encoded once for each `min_count` and `n_coarse_bins`.
 
     Joins and crosses are added to those rows. Validation rows shape no encoder.
     """
@@ -34,7 +30,6 @@ class TableSample(Sample):
     def __init__(
         self,
         encoder: Encoder,
-        select_fields: SelectFields,
         n_rows: int,
         read_train: ReadBlocks,
         read_valid: ReadBlocks | None,
@@ -46,12 +41,10 @@ class TableSample(Sample):
         device: str,
     ) -> None:
         """`encoder` was fitted on all `n_rows`. Each encoded part goes through `finish`."""
-        self._encoder, self._select_fields = encoder, select_fields
-        n_fields = sum(len(c.fields) for c in select_fields(encoder.columns, 0).values())
+        n_fields = len(encoder.fields)
         super().__init__(n_rows, n_fields, read_valid is not None, seed, budget, n_scores, device)
-        self._finish, self._budget = finish, budget
-        self._counted: dict[tuple[int, int], Encoder] = {}
-        self._by_columns: dict[tuple[int, int, int], tuple[Encoded, Dataset]] = {}
+        self._encoder, self._finish, self._budget = encoder, finish, budget
+        self._by_columns: dict[tuple[int, int], tuple[Encoded, Dataset]] = {}
         self._train: list[TableBlock] = []
         self._valid: list[TableBlock] = []
         drawn = []
@@ -99,12 +92,9 @@ class TableSample(Sample):
 
     def _encode_columns(self, candidate: Candidate) -> tuple[Encoded, Dataset]:
         """The rows with the columns' fields alone; and the training rows again, but masked."""
-        sizes = candidate["min_count"], candidate["n_coarse_bins"]
-        n_periods = candidate.get("n_periods", 0)
-        if (key := (*sizes, n_periods)) not in self._by_columns:
-            self._counted[sizes] = self._counted.get(sizes) or self._fit_columns(*sizes)
-            encoder = copy.copy(self._counted[sizes])
-            encoder.columns = self._select_fields(encoder.columns, n_periods)
+        key = min_count, n_coarse_bins = candidate["min_count"], candidate["n_coarse_bins"]
+        if key not in self._by_columns:
+            encoder = self._fit_columns(min_count, n_coarse_bins)
             train, valid = (join([*encoder.encode_columns(b)]) for b in (self._train, self._valid))
             masked = encoder.transform_blocks(self._train, Masking(len(train), self._seed))
             self._by_columns[key] = Encoded(train, valid, encoder), join([*masked])
@@ -115,7 +105,7 @@ class TableSample(Sample):
         is_default = min_count == defaults["min_count"]
         is_default &= n_coarse_bins == defaults["n_coarse_bins"]
         if is_default and self.has_eval_set and self.share == 1:
-            return whole
+            return whole.with_combinations((), 0, Dataset.from_rows([]))
         params = replace(
             whole.params, min_count=min_count, n_coarse_bins=n_coarse_bins, n_crosses=0
         )

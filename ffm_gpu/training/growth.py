@@ -193,21 +193,20 @@ def _forget(
     index = IdIndex(ids)  # The model's own is for its device.
     for block in data.blocks():
         rows = block.rows.moved(np)
-        note_last_rows(
-            last_rows, replace(rows, features=index.number(rows.features, n_threads)), n_rows
-        )
+        rows = replace(rows, features=index.number(rows.features, n_threads))
+        note_last_rows(last_rows, rows, n_rows + 1 + np.arange(len(rows)))
         n_rows += len(rows)
     # Where the last rows have no entries at all, the latest features stay, as a model needs one.
     is_recent = last_rows >= min(n_rows - forget_after + 1, last_rows.max())
     return Vocabulary(wider.fields, IdIndex(ids[is_recent]), last_rows[is_recent], n_rows)
 
 
-def note_last_rows(last_rows: Array, rows: Rows, n_earlier: int) -> None:
-    """Write the number of each host row, which follows `n_earlier`, into its features' places."""
+def note_last_rows(last_rows: Array, rows: Rows, row_numbers: Array) -> None:
+    """Write the number of each host row into its features' places, unless they have a later one."""
     for start in range(0, len(rows), _ROWS_PER_STEP):
         part = rows.between(start, start + _ROWS_PER_STEP)
         lengths = part.features.shape[1] if part.offsets is None else np.diff(part.offsets)
-        numbers = np.repeat(n_earlier + start + 1 + np.arange(len(part)), lengths)
+        numbers = np.repeat(row_numbers[start : start + len(part)], lengths)
         features = part.features.ravel()
         is_entry = features != PADDING
         np.maximum.at(last_rows, features[is_entry], numbers[is_entry])
@@ -220,7 +219,8 @@ def note_step(state: State, data: Dataset) -> None:
         rows, ids = data.rows.moved(np), known.features.ids
         places = ids.searchsorted(rows.features).clip(max=len(ids) - 1)
         numbers = np.where(ids[places] == rows.features, places, PADDING)
-        note_last_rows(known.last_rows, replace(rows, features=numbers), known.n_rows_seen)
+        row_numbers = known.n_rows_seen + 1 + np.arange(len(rows))
+        note_last_rows(known.last_rows, replace(rows, features=numbers), row_numbers)
         known.n_rows_seen += len(rows)
 
 

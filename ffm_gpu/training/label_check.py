@@ -6,7 +6,7 @@ must be beyond both chance and the drift of any healthy day in the logs of docs/
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +21,10 @@ from ffm_gpu.utils.arrays import Array, move
 _FEWEST_EARLIER_ROWS, _FEWEST_OF_A_CLASS = 1000, 20
 _STANDARD_ERRORS = 10  # from what the model expects
 
-# Of the labels' total, beside the predicted one. Healthy days reach a factor of 6.
-_MOST_FACTOR = 10  # for a class, a count or an amount
+# Of the labels' total, beside the predicted one. Healthy days reach a factor of 13.
+_MOST_FACTOR = 20  # for a class, a count or an amount
 _MOST_SHIFT = 3  # in standard deviations of the targets, under the squared loss
+_LEAST_AMOUNT = 0.3  # A mean so many of them from 0 is that of amounts, and has a factor too.
 
 # The labels' slope on the predictions is 1 on a usual day, 0 if they are shuffled and -1 if they
 # are swapped. A storm takes that of flight delays to 0 too, so only a strong signal shows a
@@ -56,7 +57,10 @@ class _Means(NamedTuple):
 
 
 def check_update(
-    state: State, scored: Iterable[tuple[Dataset, Array]], refuses: bool
+    state: State,
+    scored: Iterable[tuple[Dataset, Array]],
+    refuses: bool,
+    classes: Sequence[object] | None = None,
 ) -> Measures | None:
     """Measure blocks of rows against their raw scores. None if no row has any weight."""
     loss, reader = state.loss, state.loss.label_reader()
@@ -74,17 +78,19 @@ def check_update(
     first, second = np.split(np.asarray(sums) / total_weight, [5])
     means = _Means(*first, *second / total_weight)
     predicted, actual = (float(each[-1]) + centre for each in means[:2])
-    ratio = predicted / actual if actual and loss.n_scores == 1 else None
+    has_ratio = loss.n_scores == 1 and not math.isclose(actual - centre, -centre)
+    ratio = predicted / actual if has_ratio else None
     measures = Measures(float(total_loss / total_weight), ratio)
 
     n_earlier = state.training_info.get("n_rows_in_all_fits") or math.inf
-    is_judge = refuses and n_earlier >= _FEWEST_EARLIER_ROWS
-    if is_judge and (fault := _judge_totals(state, means, n_earlier) or _judge_slope(state, means)):
-        raise DataError(
-            f"{source}: the labels look broken, so the model was left as it was: {fault}, and its "
-            f"loss on these rows is {measures.loss_before:.4g}. Mend them; or if the change is "
-            "real, pass check_labels=False (--no-check-labels)."
-        )
+    if refuses and n_earlier >= _FEWEST_EARLIER_ROWS:
+        fault = _judge_totals(state, means, n_earlier, classes) or _judge_slope(state, means)
+        if fault:
+            raise DataError(
+                f"{source}: the labels look broken, so the model was left as it was. {fault}, and "
+                f"its loss on these rows is {measures.loss_before:.4g}. Mend them; or if the "
+                "change is real, pass check_labels=False (--no-check-labels)."
+            )
     return measures
 
 
@@ -111,23 +117,28 @@ def _add_up(state: State, predicted: Array, actual: Array, weights: Array) -> Ar
     return np.vstack([weights @ first, weights**2 @ second])
 
 
-def _judge_totals(state: State, means: _Means, n_earlier: float) -> str | None:
+def _judge_totals(
+    state: State, means: _Means, n_earlier: float, classes: Sequence[object] | None
+) -> str | None:
     """Say how the labels' mean differs from the predicted one, if that is too much."""
     loss, scale, (predicted, actual, *_) = state.loss, state.scale, means
     if loss.standardizes_targets:
-        is_far = abs(actual - predicted) > _MOST_SHIFT * scale.spread
+        predicted, actual = predicted + scale.offset, actual + scale.offset
+        is_far = abs(predicted) > np.maximum(
+            _MOST_FACTOR * abs(actual), _LEAST_AMOUNT * scale.spread
+        )
+        is_far |= abs(actual - predicted) > _MOST_SHIFT * scale.spread
     else:
         is_far = (actual > _MOST_FACTOR * predicted) & (predicted >= _FEWEST_OF_A_CLASS / n_earlier)
         is_far |= predicted > _MOST_FACTOR * actual
     is_far &= (actual - predicted) ** 2 > _STANDARD_ERRORS**2 * means.noise
     if not is_far.any():
         return None
-    place, what = -1, "the share of positives" if loss.is_classification else "their mean"
+    place, what = -1, "The share of positives" if loss.is_classification else "Their mean"
     if loss.n_scores > 1:
         place = int(is_far.argmax())
-        what = f"the share of class number {place}"
-    shift = scale.offset if loss.standardizes_targets else 0.0
-    return f"{what} is {actual[place] + shift:.4g} where it predicts {predicted[place] + shift:.4g}"
+        what = f"The share of the class {classes[place] if classes else place!r}"
+    return f"{what} is {actual[place]:.4g} where the model predicts {predicted[place]:.4g}"
 
 
 def _judge_slope(state: State, means: _Means) -> str | None:
@@ -146,7 +157,8 @@ def _judge_slope(state: State, means: _Means) -> str | None:
     slope, least = covariance / variance, _LEAST_SLOPES[int(signal > _STRONG_SIGNAL)]
     if least - margin < slope < _MOST_FACTOR + margin:
         return None
-    return f"they rise {slope:.2f} times as much as its predictions do"
+    likeness = "swapped" if slope < _LEAST_SLOPES[0] else "shuffled" if slope < 1 else "rescaled"
+    return f"They seem {likeness}: their slope on the model's predictions is {slope:.2f}, not 1"
 
 
 def _measure_full_signal(state: State, predicted: Array) -> float:

@@ -120,7 +120,7 @@ def test_streamed_files_get_the_joins_of_the_whole_table(tmp_path):
         ([("user", "user")], "two or three different"),
         ([("user", "item", "price", "seen.day")], "two or three different"),
         ([("user", "item"), ("item", "user")], "twice"),
-        ([("user", "tags")], "'tags', but only these .* 'seen.day'"),
+        ([("user", "tags")], "'tags', but only these .* 'price'"),
         ([("user", "nothing")], "'nothing'"),
     ],
 )

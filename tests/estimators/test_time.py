@@ -69,8 +69,15 @@ def test_other_times_give_no_order_and_keep_their_parts(name):
     assert list_fields(model) == [name for name, _ in Encoder().fit(alone, Y).fields]
 
 
-def test_the_time_with_the_shortest_span_is_that_of_the_events():
-    rows = X.assign(created=days_from("2023-01-01", DRAWS * 400))[["created", *X]]
+def test_the_time_that_the_rows_are_sorted_by_is_that_of_the_events():
+    rows = X.assign(stored=days_from("2025-01-01", DRAWS * 3))[::-1]
+    assert fit(rows, Y[::-1]).training_info_["validated_on"] == BY_WHEN
+
+
+def test_else_it_is_the_one_with_the_shortest_span():
+    rows = X.assign(created=days_from("2023-01-01", DRAWS * 400))[["created", *X]].sample(
+        frac=1, random_state=0
+    )
     assert fit(rows).training_info_["validated_on"] == BY_WHEN
     assert "'created'" in fit(rows, time="CREATED").training_info_["validated_on"]
 
@@ -113,7 +120,7 @@ def test_rows_that_are_sorted_by_their_label_validate_at_random():
         ({"time": "site"}, DataError, "column 'site': got 'x"),
         ({"time": "opens"}, DataError, "time is 'opens', which has no dates"),
         ({"time": True}, SettingError, "time is True; use a column's name"),
-        ({"n_periods": -1}, SettingError, "n_periods is -1"),
+        ({"roles": {"when.minute": "ignore"}}, SettingError, "only the 'day', .* of a time"),
         ({"roles": {"site.day": "ignore"}}, SettingError, "only a time has parts"),
     ],
 )
@@ -125,13 +132,14 @@ def test_a_bad_time_is_refused(params, error, message):
 @pytest.mark.parametrize(
     ("n_days", "params", "parts"),
     [
-        (5, {}, ["hour"]),
-        (20, {}, ["weekday", "hour"]),
+        (5, {}, ["weekday", "hour"]),
+        (90, {}, ["weekday", "hour"]),
+        (90, {"time": "rows"}, ["weekday", "hour"]),
+        (800, {"roles": {"When.day": "ignore"}}, ["month", "weekday", "hour"]),
         (800, {}, ["month", "weekday", "hour"]),
         (20, {"roles": {"when.hour": "ignore"}}, ["weekday"]),
         (5, {"roles": {"when.day": "ignore"}, "time": "none"}, ["weekday", "hour"]),
-        (5, {"n_periods": 2}, ["day", "hour"]),
-        (5, {"joins": [("When.day", "site")]}, ["day", "hour", "day+site"]),
+        (5, {"joins": [("When.day", "site")]}, ["day", "weekday", "hour", "day+site"]),
     ],
 )
 def test_only_parts_that_apply_to_later_rows_are_inputs(n_days, params, parts):
@@ -145,13 +153,28 @@ def test_a_number_that_is_the_time_is_an_input_only_with_a_role():
     assert "when" in list_fields(fit(rows, time="when", roles={"when": "bins"}))
 
 
-def test_the_search_follows_a_trend_and_its_choice_is_repeated_and_served(tmp_path):
-    rows, _ = clicks(6000, n_days=60)
-    labels = draw_labels(np.linspace(-3, 3, len(rows)))
+def test_a_time_that_moves_with_the_event_loses_its_days_too():
+    model = fit(X.assign(shipped=X.when + pd.to_timedelta(8 * DRAWS, unit="D")))
+    assert not [name for name in list_fields(model) if name.endswith(".day")]
+
+
+def test_forgetting_goes_by_the_times():
+    rows = X.assign(ad=[f"ad {n // 200}" for n in range(len(X))])
+    model = fit(rows[::-1], Y[::-1], forget_after=390)
+    assert sorted(model.encoder_.get_names("ad")["value"].to_pylist()) == ["ad 8", "ad 9"]
+
+
+def test_the_search_finds_that_a_pair_recurs_and_its_choice_is_repeated_and_served(tmp_path):
+    """A row is likelier to be positive if its user has met its item before."""
+    users, items = np.random.default_rng(0).integers(70, size=(2, 6000)).astype(str)
+    rows = clicks(6000)[0][["when"]].assign(
+        user="u" + pd.Series(users), item="i" + pd.Series(items)
+    )
+    labels = draw_labels(4.0 * rows.duplicated(["user", "item"]).to_numpy() - 2)
     model = classifier(n_crosses=0, n_factors=4).fit(rows, labels)
-    assert model.best_params_["n_periods"] == 8
+    assert ("user", "item") in model.best_params_["joins"]
     later = rows[:200].assign(when=START + pd.Timedelta(days=90))
-    assert chance(model, later).mean() > 0.75
+    assert chance(model, later).mean() > 0.8
     again = classifier(**model.best_params_).fit(rows, labels)
     assert again.trials_ == []
     assert_array_equal(chance(again, later), chance(model, later))

@@ -60,6 +60,18 @@ def test_drift_passes_and_is_measured(task, shift):
     assert model.fit(X[:100], draw(LOGITS[:100])).training_info_["loss_before"] is None
 
 
+@pytest.mark.parametrize("factor", [0, 0.01, 100])
+def test_amounts_in_another_unit_are_refused_however_weak_the_model(factor):
+    amounts = RNG.exponential(30, len(X))
+    model = regressor(search=False).fit(X, amounts)
+    with pytest.raises(DataError, match="Their mean is"):
+        model.partial_fit(X, factor * amounts)
+    ratio = model.partial_fit(X, factor * amounts, check_labels=False).training_info_[
+        "ratio_before"
+    ]
+    assert ratio == (pytest.approx(1 / factor, rel=0.1) if factor else None)
+
+
 def test_a_few_rows_may_all_be_negative(task):
     model, _ = copy.deepcopy(task)
     for start in range(0, 50, 10):
@@ -73,7 +85,7 @@ def test_an_ffm_checks_its_labels_too(device):
     model = FFM.for_data(data, device=device, random_state=0, batch_size=256)
     model.fit(data, 1)
     before = model.predict(data)
-    with pytest.raises(DataError, match="the share of positives is 1 where it predicts 0"):
+    with pytest.raises(DataError, match="The share of positives is 1 where the model predicts 0"):
         model.partial_fit(encoder.transform(X[:200], np.ones(200)))
     assert_array_equal(model.predict(data), before)
     model.partial_fit(data)
