@@ -18,17 +18,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ffm_gpu.data import arrow
 from ffm_gpu.data.dialect import Dialect, to_one_byte
 from ffm_gpu.data.table import CellError, Table
 from ffm_gpu.errors import DataError
-from ffm_gpu.utils.arrays import Array, first
+from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
 from ffm_gpu.utils.threads import map_ahead
 
 _FOOTER_ROWS = 5
 _TAIL = 2**14  # bytes of a chunk, in which its last row is looked for first
-_QUOTE, _LF, _CR = b'"\n\r'
+_QUOTE, _SPACE, _LF, _CR = b'" \n\r'
 _TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt)[ \"]*($|[\t:;,|])", re.IGNORECASE)
 
 
@@ -104,14 +103,18 @@ class DelimitedText:
                 "max_data_memory, up to 8 MB",
                 row=0,
             )
+        has_quotes = b'"' in chunk.obj  # type: ignore[operator]
         try:
             cells = self._read_csv(chunk)
         except pa.ArrowInvalid:
             str(chunk, "utf-8")  # Bytes that are no text are the likelier cause, and the first.
+            if has_quotes:
+                self._refuse_stray_quote(chunk)
             cells = self._read_uneven_rows(chunk)
-        if b'"' not in chunk.obj:  # type: ignore[operator]
+        if not has_quotes:
             return cells
-        self._refuse_swallowed_rows(cells)
+        if _may_span_lines(cells):
+            self._refuse_stray_quote(chunk)
         if self._mark == self.dialect.delimiter:
             return cells
         marks = self._mark, self.dialect.delimiter  # One between quotes was no delimiter.
@@ -159,23 +162,27 @@ class DelimitedText:
             row.number - len(uneven),
         )
 
-    def _refuse_swallowed_rows(self, cells: pa.Table) -> None:
-        """A lone quote runs on to the next one or to the end, and makes one cell of many rows."""
-        for column in (piece for each in cells.columns for piece in each.chunks):
-            if not (np.frombuffer(column.buffers()[2] or b"", np.uint8) == _LF).any():
-                continue
-            n_breaks, n_marks = (
-                arrow.numbers_of(pc.count_substring(column, mark), np.int32)
-                for mark in ("\n", self._mark)
+    def _refuse_stray_quote(self, chunk: memoryview) -> None:
+        """Refuse a quote that runs over a line's end, unless it closes where a cell ends.
+
+        Arrow would make one cell of all the rows up to the next quote.
+        """
+        text, mark = bytes(chunk).rstrip(b"\r\n"), ord(self._mark)
+        _, stray = _follow_quotes(np.frombuffer(text, np.uint8), mark)
+        if stray >= 0:
+            row_start, _ = _follow_quotes(np.frombuffer(text, np.uint8)[:stray], mark)
+            cell = text[stray + 1 :].decode().replace(self._mark, self.dialect.delimiter)
+            raise CellError(
+                f"the quote before {cell!r:.40} takes in the rows after it; "
+                "close it at the end of its cell, and double any quote within the cell",
+                row=len(self._read_uneven_rows(chunk[:row_start])),
             )
-            holds_rows = (
-                (n_breaks > 0) & (n_marks == n_breaks * (cells.num_columns - 1)) & (n_marks != 1)
-            )
-            if holds_rows.any():
-                raise _blame_quote(column, first(holds_rows))
-        last = cells.columns[-1][-1].as_py() if len(cells) else ""
-        if last.endswith("\n") and last.count("\n") > 1 and self._mark in last:
-            raise _blame_quote(cells.columns[-1], len(cells) - 1)
+
+
+def _may_span_lines(cells: pa.Table) -> bool:
+    """Whether any cell has a line break or another control character, which is quick to tell."""
+    texts = (piece.buffers()[2] for column in cells.columns for piece in column.chunks)
+    return any(np.frombuffer(text, np.uint8).min() <= _CR for text in texts if text)
 
 
 def _open_utf8(file: io.BufferedReader, encoding: str) -> Callable[[int], bytes]:
@@ -196,37 +203,43 @@ def find_totals(table: Table) -> int | None:
     return None
 
 
-def _blame_quote(cells: pa.Array, row: int) -> CellError:
-    return CellError(
-        f"the quote before {cells[row].as_py()!r:.40} takes in the rows after it; "
-        "close it, or save the table as Parquet if it is one cell",
-        row,
-    )
-
-
 def _find_end_of_rows(text: bytes, delimiter: bytes) -> int:
-    """Just after the last line break that lies outside quotes, and not within a CRLF; or 0."""
+    """The place after the last line break outside quotes, and not within a CRLF; or 0."""
     size = len(text) - text.endswith(b"\r")
     if b'"' not in text:
         return text.rfind(b"\n", 0, size) + 1 or text.rfind(b"\r", 0, size) + 1
     # A quote between a cell's start and a letter can only open, so what precedes it is no matter.
     opening = re.compile(rb'[\n%b]"\w' % re.escape(delimiter)).search(text, max(0, size - _TAIL))
     for start in (opening.start() + 1 if opening else 0, 0):
-        if end := _follow_quotes(np.frombuffer(text, np.uint8)[start:size], ord(delimiter)):
+        end, _ = _follow_quotes(np.frombuffer(text, np.uint8)[start:size], ord(delimiter))
+        if end:
             return start + int(end)
     return 0
 
 
 @compiled
-def _follow_quotes(text: Array, delimiter: int) -> int:
-    """As for Arrow, a quote opens only at the start of a cell, or right after one has closed."""
-    end, is_quoted, may_open = 0, False, True
+def _follow_quotes(text: Array, delimiter: int) -> tuple[int, int]:
+    """Find the end of the last whole row, or 0; and the first stray quote, or -1.
+
+    As for Arrow, a quote opens only at the start of a cell, or right after one has closed. It is
+    stray if it spans lines, and then never closes, or closes before the end of its cell.
+    """
+    end, stray, cell_start = 0, -1, 0
+    is_quoted, may_open, spans_lines = False, True, False
     for place in range(len(text)):
         byte = text[place]
+        is_break = (byte == _LF) | (byte == _CR)
         if byte == _QUOTE:
             is_quoted, may_open = may_open and not is_quoted, may_open or is_quoted
-        elif not is_quoted:
-            is_break = (byte == _LF) | (byte == _CR)
-            may_open = is_break | (byte == delimiter)
+        elif is_quoted:
+            spans_lines |= is_break
+        elif is_break | (byte == delimiter):
+            cell_start, may_open, spans_lines = place + 1, True, False
             end = place + 1 if is_break else end
-    return end
+        else:
+            may_open = False
+            if spans_lines and byte != _SPACE and stray < 0:
+                stray = cell_start
+    if is_quoted and spans_lines and stray < 0:
+        stray = cell_start
+    return end, stray

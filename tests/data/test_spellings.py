@@ -1,7 +1,9 @@
 """However a table is saved, reading gives the same cells; or else it names the cause."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 import os
@@ -112,9 +114,30 @@ def test_a_long_delimiter_stays_between_quotes():
 @given(st.lists(st.text('a",\r\n', max_size=6), min_size=1, max_size=30), st.sampled_from("\n\r"))
 def test_chunks_end_between_rows(monkeypatch, cells, line_break):
     monkeypatch.setattr("ffm_gpu.data.table_files._LARGEST_TEXT_CHUNK", 24)
-    cells = [f"{cell},,,,,,," for cell in cells]  # So many commas do not look like lost rows.
     lines = ['{},"{}"'.format('1"', cell.replace('"', '""')) for cell in cells]
     assert read(line_break.join(["y,x", *lines]), delimiter=",")["x"] == cells
+
+
+@given(
+    st.lists(st.lists(st.text('a1",;\t\r\n', max_size=8), min_size=3, max_size=3), max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_quotes_is_read_back(cells, delimiter):
+    rows = [["1", "a", "b"]] * 3 + cells + [["0", f"c{delimiter}d\ne{delimiter}f", "g\nh\n"]]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([[*"yxz"], *rows])
+    assert [*map(list, zip(*read(text.getvalue()).values(), strict=True))] == rows
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "rows",
+    ['1,"a,b\n0,c,d', '1,a,"b\n0,c,d\n', '1,"a,b\n0,12" c,d\n', '1,"a,b\n0,c,"d"\n'],
+    ids=["open", "open in the last cell", "closed within a cell", "closed by the next"],
+)
+def test_a_stray_quote_is_refused_at_its_row(rows, line_break):
+    text = 'y,x,z\n0,"two\nlines" ,b\n' + rows
+    with pytest.raises(DataError, match=r"a\.txt row 3: the quote before"):
+        read(text.replace("\n", line_break), delimiter=",")
 
 
 def test_each_file_has_its_own_dialect():
