@@ -25,10 +25,11 @@ from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
 from ffm_gpu.utils.threads import map_ahead
 
-_FOOTER_ROWS = 5
+_LAST_ROWS = 1000  # among which totals are sought, and with which they are compared
 _TAIL = 2**14  # bytes of a chunk, in which its last row is looked for first
 _QUOTE, _SPACE, _LF, _CR = b'" \n\r'
-_TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt)[ \"]*($|[\t:;,|])", re.IGNORECASE)
+_TOTAL_WORD = re.compile(r"\b((grand |sub)?totals?|sum|summe|gesamt)\b", re.IGNORECASE)
+_TOTAL = re.compile(rf'\W*{_TOTAL_WORD.pattern}[ "]*($|[\t:;,|])', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -193,14 +194,29 @@ def _open_utf8(file: io.BufferedReader, encoding: str) -> Callable[[int], bytes]
     return lambda size: text.read(size).encode()
 
 
-def find_totals(table: Table) -> int | None:
-    """The last row that has cells, if it starts with a word such as "Total" and no other does."""
-    for row in reversed(range(table.n_rows)[-_FOOTER_ROWS:]):
-        for cells in table.columns.values():
-            if cell := cells[row].as_py():
-                is_total = _TOTAL.match(cell) and cell not in cells[:row][-1000:].to_pylist()
-                return row if is_total else None
-    return None
+def find_totals(table: Table) -> list[int]:
+    """The rows of totals at the end of a report, from the last one up.
+
+    Such a row's first filled cell has a word such as "Total", and no other row has that cell. The
+    word stands alone or before a colon, or else the row leaves empty a column that the data fill.
+    """
+    columns, totals = list(table.columns.values()), []
+    start = max(0, table.n_rows - _LAST_ROWS)
+    for row in reversed(range(start, table.n_rows)):
+        column = next((cells for cells in columns if cells[row].as_py()), None)
+        if column is None:
+            continue
+        title = column[row].as_py()
+        if not _TOTAL_WORD.search(title):
+            break
+        titles = column[start:].to_pylist()
+        data_rows = [start + n for n, t in enumerate(titles) if t and not _TOTAL_WORD.search(t)]
+        gaps = (cells for cells in columns if not cells[row].as_py())
+        lacks_a_cell = any(all(cells[n].as_py() for n in data_rows) for cells in gaps)
+        if not data_rows or titles.count(title) > 1 or not (_TOTAL.match(title) or lacks_a_cell):
+            break
+        totals.append(row)
+    return totals
 
 
 def _find_end_of_rows(text: bytes, delimiter: bytes) -> int:

@@ -93,7 +93,7 @@ class TableFiles:
     text_format : TextFormat
         What a model should remember of the files that have been read.
     totals : set of Place
-        The last rows that seem to hold totals.
+        The rows of totals that were left out, as they are where the label is needed.
     """
 
     def __init__(self, files: Files, expected: Expected | None = None, once: bool = False) -> None:
@@ -215,20 +215,28 @@ class TableFiles:
         if self.text_format == TextFormat():
             delimiter = None if dialect.delimiter in USUAL_DELIMITERS else dialect.delimiter
             self.text_format = TextFormat(None if dialect.has_header else dialect.names, delimiter)
-        last = None
-        for table in DelimitedText(source, open_file, dialect, self._chunk_bytes, self._n_threads):
-            if last is None or not last.n_rows:
-                last = table
-                if dialect.has_units and table.n_rows:
-                    last = table.with_note(0, "That looks like a row of units, so delete it.")
-            elif table.n_rows:
-                yield last
-                last = table
-        assert last is not None
-        if (row := find_totals(last)) is not None:
-            last = last.with_note(row, "That looks like a row of totals, so delete it.")
-            self.totals.add(last.locate(row))
-        yield last
+        tables = DelimitedText(source, open_file, dialect, self._chunk_bytes, self._n_threads)
+        tail = deque[Table]()  # Totals may lie on both sides of the last chunk's start.
+        for table in tables:
+            if not table.n_rows:
+                continue
+            if dialect.has_units and not tail:
+                table = table.with_note(0, "That looks like a row of units, so delete it.")
+            tail.append(table)
+            if len(tail) > 2:
+                yield tail.popleft()
+        yield self._handle_totals(Table.join(tail)) if tail else table
+
+    def _handle_totals(self, table: Table) -> Table:
+        """Leave totals out of the rows to train on. Scoring keeps them, to give a line a row."""
+        rows = find_totals(table)
+        if not self.expected.needs_label:
+            for row in rows:
+                table = table.with_note(row, "That looks like a row of totals, so delete it.")
+            return table
+        note = "That looks like a row of totals, so it is left out; if it is data, move it up."
+        self.totals.update(table.locate(row)._replace(note=note) for row in rows)
+        return table.select(~np.isin(np.arange(table.n_rows), rows)).in_arrow()
 
     def _read_parquet(self, source: str, is_packed: bool) -> Iterator[Table]:
         from pyarrow import parquet

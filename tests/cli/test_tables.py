@@ -214,7 +214,6 @@ def test_draws_the_learning_curve(run):
         ("a,0\nb,1\nc,0\n", "train --label 0 bad.csv model", "seems to have no header"),
         ("a,0\n", "train --label y --columns a,b,y bad.csv model", "2 columns, but 3 are named"),
         ("a,0\n", "train --no-header bad.csv model", "--no-header is for tables"),
-        ("a,y\nb,0\nc,1\nc,1\nTotal,2\n", "train --label y bad.csv model", "row of totals"),
         ("a,y\nb,0\nc,1\nTotal: 2\n", "train --label y bad.csv model", "row of totals"),
         ("a,y\nkg,0/1\n2,0\n3,1\n", "train --label y bad.csv model", "row of units"),
         ("a,y\n" + "b,0\n" * 9999 + "é,1,1\n", "train --label y bad.csv model", "not utf-8"),

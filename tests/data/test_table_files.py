@@ -10,6 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from ffm_gpu import DataError, Files
+from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.table import CellError
 from ffm_gpu.data.table_files import TableFiles, drop_empty_rows, read_table
 
@@ -115,6 +116,48 @@ def test_passes_over_a_pipe_do_not_disturb_each_other():
     firsts, seconds = zip(*zip(tables.scan(), tables.scan(), strict=True), strict=True)
     assert len(firsts) > 1
     assert gather(firsts) == gather(seconds) == gather([read_table("a.csv")])
+
+
+def read_report(end, n_rows=3, needs_label=True):
+    """How many rows are read, and the numbers of those that are left out."""
+    Path("a.csv").write_text("shop,day,sales\n" + "north,Mon,1\n" * n_rows + end)
+    expected = Expected("sales", needs_label=needs_label)
+    tables = TableFiles(Files("a.csv", max_data_memory="64K"), expected)
+    return sum(t.n_rows for t in map(drop_empty_rows, tables)), sorted(p[1] for p in tables.totals)
+
+
+@pytest.mark.parametrize(
+    ("end", "numbers"),
+    [
+        ("Total,all,3", [5]),
+        (",Summe,3\n", [5]),
+        ("Total: web,--,1\nTotal: shops,--,2\n", [5, 6]),
+        ("Subtotal north,,3\n,,\nAccount total,,3\n,,\n", [5, 7]),
+    ],
+)
+def test_totals_are_left_out_of_training_but_not_of_scoring(end, numbers):
+    assert read_report(end) == (3, numbers)
+    assert read_report(end, needs_label=False) == (3 + len(numbers), [])
+
+
+def test_totals_are_found_wherever_a_chunk_ends():
+    end = "".join(f"Total part {n},,{n}\n" for n in range(9))
+    for n_rows in range(160, 180):
+        assert read_report(end, n_rows) == (n_rows, [*range(n_rows + 2, n_rows + 11)])
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "Total Sports,Mon,3\n",
+        "south,,1\nTotal Sports,,3\n",
+        "Total,Mon,3\nTotal,Tue,3\n",
+        "Total,Mon,3\nsouth,Tue,3\n",
+        "Summerfield,,3\n",
+    ],
+)
+def test_data_with_such_a_word_stay(end):
+    assert read_report(end) == (3 + end.count("\n"), [])
 
 
 def test_a_truncated_file_is_refused():
