@@ -15,7 +15,7 @@ from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import map_model
 from ffm_gpu.utils.atomic import check_writable, is_replaced
 
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".json", ".jsonl", ".ndjson"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".orc", ".json", ".jsonl", ".ndjson"}
 _SNIFFED_BYTES, _SNIFFED_CSV_BYTES = 256, 2**12
 _NUMBERS = re.compile(rb"[-+.\deE\r\n]*")
 _LONG_LAST_NUMBER = re.compile(rb"\.\d{6,}(e[-+]\d+)?\n")

@@ -37,9 +37,9 @@ class TextFormat(NamedTuple):
 class Files:
     """One file or many, whose rows need not fit in memory. See docs/streaming.md.
 
-    An `FFM` reads them as libffm text, and an estimator as tables: CSV and its kin, JSON Lines or
-    Parquet. A name that ends in .gz, .bz2, .xz, .zst, .lz4 or .zip is unpacked. Rows that exceed
-    the budget are parsed once into a temporary binary cache, and trained on from there.
+    An `FFM` reads them as libffm text, and an estimator as tables: CSV and its kin, JSON Lines,
+    Parquet or ORC. A name that ends in .gz, .bz2, .xz, .zst, .lz4 or .zip is unpacked. Rows that
+    exceed the budget are parsed once into a temporary binary cache, and trained on from there.
 
     Parameters
     ----------

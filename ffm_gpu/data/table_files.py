@@ -37,8 +37,11 @@ from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.threads import count_threads
 
 _PARQUET_START = b"PAR1\x15"
+_ORC_START = re.compile(rb"ORC[^\0]*\0")  # Text may start with these letters, but has no zero.
+_Format = Literal["parquet", "packed parquet", "orc", "json", "text"]
 
 _SMALLEST_BLOCK = 2**20  # Each column of a block has a fixed cost in time.
+_SMALLEST_ORC_BLOCK = 2**24  # Smaller batches pile up, as Arrow decodes them too quickly.
 _CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in Arrow.
 _CHUNKS_PER_BUDGET, _SMALLEST_TEXT_CHUNK, _LARGEST_TEXT_CHUNK = 64, 2**17, 2**23
 _CHUNKS_PER_THREAD, _MOST_THREADS = 32, 16  # A thread's text and cells take a tenth of its share.
@@ -81,7 +84,7 @@ def _find_common_type(kinds: set[pa.DataType]) -> pa.DataType:
 
 
 class TableFiles:
-    """The rows of Parquet, JSON Lines or delimited text, as each file's first bytes show.
+    """The rows of Parquet, ORC, JSON Lines or delimited text, as each file's first bytes show.
 
     Iterating gives them in blocks, any number of times, unless they are needed only `once`. Files
     that fit the budget are read only once, and are one block if their columns agree.
@@ -166,6 +169,8 @@ class TableFiles:
             file_format = self._detect_format(source)
             if file_format.endswith("parquet"):
                 tables = self._read_parquet(source, is_packed=file_format != "parquet")
+            elif file_format == "orc":
+                tables = self._read_orc(source)
             elif file_format == "json":
                 tables = self._open_json(source).read(
                     self._json_keys, self._block_bytes // _CELL_BYTES
@@ -175,17 +180,21 @@ class TableFiles:
             for table in tables:
                 yield _add_partitions(table, partitions)
 
-    def _detect_format(self, source: str) -> Literal["parquet", "packed parquet", "json", "text"]:
-        """A name such as part.parquet.gz often has the ending of its pages, and is not packed."""
+    def _detect_format(self, source: str) -> _Format:
+        """Tell the format by the first bytes, since a part.parquet.gz is often not packed."""
         with self._open(source) as file:
             start = file.peek()
         if start.startswith(_PARQUET_START) or (start and is_named_parquet(source)):
             return "parquet"
+        if _ORC_START.match(start) and source not in self._pipes:
+            return "orc"
         if is_compressed(source):
             with self._unpack(source) as file:
                 start = file.peek()
             if start.startswith(_PARQUET_START):
                 return "packed parquet"
+        if _ORC_START.match(start):  # Arrow's threads would read it through Python, and may hang.
+            raise DataError(f"{source} is ORC, packed or in a pipe; pass the .orc file itself.")
         text = start.decode(find_encoding(start, self._files.encoding), errors="ignore")
         return "json" if is_json(text) else "text"
 
@@ -256,6 +265,20 @@ class TableFiles:
             size = _count_batch_rows(file.schema_arrow, self._block_bytes)
             batches = file.iter_batches(size, use_threads=use_threads)
             yield from _read_batches(batches, file.schema_arrow, source)
+
+    def _read_orc(self, source: str) -> Iterator[Table]:
+        from pyarrow import dataset  # `pyarrow.orc` would hold a whole stripe, which may be huge.
+
+        with pa.OSFile(os.fsencode(source)) as stream:
+            file = dataset.OrcFileFormat().make_fragment(stream)
+            schema = file.physical_schema
+            check_width(source, len(schema))
+            size = _count_batch_rows(schema, max(self._block_bytes, _SMALLEST_ORC_BLOCK))
+            # With threads, Arrow would read ahead without a limit.
+            batches = file.to_batches(
+                batch_size=size, batch_readahead=1, fragment_readahead=1, use_threads=False
+            )
+            yield from _read_batches(batches, schema, source)
 
     def _unpack(self, source: str) -> io.BufferedReader:
         return unpack(self._open(source), source)

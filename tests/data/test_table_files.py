@@ -7,7 +7,7 @@ from threading import Thread
 
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import orc, parquet
 
 from ffm_gpu import DataError, Files
 from ffm_gpu.data.dialect import Expected
@@ -158,6 +158,41 @@ def test_totals_are_found_wherever_a_chunk_ends():
 )
 def test_data_with_such_a_word_stay(end):
     assert read_report(end) == (3 + end.count("\n"), [])
+
+
+def test_a_stripe_of_orc_is_never_held_whole():
+    table = pa.table({"n": pa.chunked_array([pa.repeat(7, 2**20)] * 16)})
+    orc.write_table(table, "part-0", compression="zstd")
+    assert orc.ORCFile("part-0").nstripes == 1
+    before = pa.total_allocated_bytes()
+    blocks = [(t.n_rows, pa.total_allocated_bytes() - before) for t in stream("part-0").scan()]
+    sizes, held = zip(*blocks, strict=True)
+    assert sum(sizes) == len(table)
+    assert max(held) < table.nbytes / 4
+
+
+def test_orc_keeps_its_types_and_may_have_no_rows():
+    table = pa.table({"id": [2**62 + 1, None], "tags": [["a"], []], "price": [0.5, 2.0]})
+    Path("log").mkdir()
+    orc.write_table(table[:0], "log/0.orc")
+    orc.write_table(table, "log/1.orc")
+    assert gather([read_table("log")]) == table.to_pydict()
+
+
+def test_text_may_start_as_orc_does():
+    Path("a.csv").write_text("ORCID,y\n1,0\n")
+    assert gather(stream("a.csv")) == {"ORCID": ["1"], "y": ["0"]}
+
+
+def test_orc_that_is_cut_short_or_packed_is_refused():
+    orc.write_table(pa.table(COLUMNS), "a.orc")
+    content = Path("a.orc").read_bytes()
+    Path("a.orc").write_bytes(content[:-100])
+    Path("a.orc.gz").write_bytes(gzip.compress(content))
+    with pytest.raises(DataError, match=r"a\.orc: .*pass a whole file"):
+        list(stream("a.orc"))
+    with pytest.raises(DataError, match=r"a\.orc\.gz is ORC, packed or in a pipe; pass the"):
+        list(stream("a.orc.gz"))
 
 
 def test_a_truncated_file_is_refused():
