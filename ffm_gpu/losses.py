@@ -44,7 +44,7 @@ class Loss(ABC):
 
     @property
     def n_scores(self) -> int:
-        """For each row. If there are several, raw scores and predictions have a column for each."""
+        """The number of scores a row. With several, scores and predictions have a column each."""
         return 1
 
     def label_reader(self) -> LabelReader:
@@ -56,7 +56,7 @@ class Loss(ABC):
 
     @abstractmethod
     def derivative(self, raw: Array, labels: Array) -> Array:
-        """Of each row's loss, by its raw score."""
+        """The derivative of each row's loss by its raw score."""
 
     def predict(self, raw: Array) -> Array:
         """The inverse of the link function."""
@@ -71,7 +71,7 @@ class Loss(ABC):
         return 0.0
 
     def relative_variance(self, mean_label: float, n_rows: int) -> float:
-        """Of the labels, beside those that the automatic rate and penalty were made for."""
+        """The labels' variance, relative to that which the automatic rate and penalty suit."""
         return 1.0
 
     def constant_loss(self, mean_label: float, n_rows: int) -> float:
@@ -165,7 +165,7 @@ class LogisticLoss(Loss):
 
 @dataclass(frozen=True)
 class ClassNumberReader(LabelReader):
-    """Of several classes, each has its number as its label."""
+    """Checks the labels of several classes, each of which is its class's number."""
 
     n_classes: int
 
@@ -236,7 +236,7 @@ class SquaredLoss(Loss):
 
 
 class AmountReader(LabelReader):
-    """Counts and amounts are never negative."""
+    """Checks labels that are counts or amounts, and so never negative."""
 
     def read(self, labels: Array, source: str, first_row: int = 0) -> Array:
         if (invalid := (labels < 0) | (labels > _LARGEST_AMOUNT)).any():
@@ -276,7 +276,7 @@ class PoissonLoss(Loss):
         return math.exp(min(raw, _LARGEST_EXPONENT))
 
     def initial_bias(self, mean_label: float, n_rows: int) -> float:
-        """Where all labels are 0, half a count is added."""
+        """The log of the mean label. Where all labels are 0, half a count is added."""
         return math.log(mean_label or 0.5 / n_rows)
 
     def curvature(self, mean_label: float) -> float:

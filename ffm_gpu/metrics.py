@@ -136,7 +136,7 @@ class Metric:
 
     @classmethod
     def of(cls, given: EvalMetric, loss: Loss) -> "Metric | None":
-        """None stands for the loss."""
+        """The metric that `eval_metric` asks for, or None if that is the loss."""
         if given is None:
             return None
         if callable(given):
@@ -157,7 +157,10 @@ class Metric:
 
     @classmethod
     def _of_function(cls, function: Callable[..., float], n_scores: int) -> "Metric":
-        """Right and wrong predictions for a few rows show which way is better."""
+        """Wrap a user's function as a metric.
+
+        Right and wrong predictions for a few rows show which way is better.
+        """
         name = getattr(function, "__name__", type(function).__name__)
         parameters = inspect.signature(function).parameters
         keyword = next((each for each in ("sample_weight", "weights") if each in parameters), None)

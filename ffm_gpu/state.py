@@ -54,7 +54,7 @@ class Scale:
         return self.unit or self.spread**2
 
     def to_raw(self, scores: Array) -> Array:
-        """In float64."""
+        """Turn the backend's scores into raw scores, in float64."""
         return self.offset + self.spread * scores.astype(float)
 
     def convert(self, weights: Weights, old: "Scale") -> None:
@@ -102,7 +102,10 @@ class State:
 
     @property
     def backend_loss(self) -> Loss:
-        """As a function of the backend's scores. The squared loss gets scaled labels instead."""
+        """The loss as a function of the backend's scores.
+
+        The squared loss gets scaled labels instead.
+        """
         loss, scale = self.loss, self.scale
         if loss.has_log_link:
             return ScaledLoss(loss, scale.offset, scale.spread, scale.loss_unit)
@@ -110,7 +113,7 @@ class State:
 
     @property
     def n_scores(self) -> int:
-        """For each row; and so, records for each feature. See `backends/classes.py`."""
+        """The number of scores a row, and so of records a feature. See `backends/classes.py`."""
         return self.settings.n_classes or 1
 
     @property
@@ -147,12 +150,12 @@ class State:
 
     @property
     def n_training_bytes(self) -> int:
-        """Of the weights and of the optimiser's state, whether that exists yet or not."""
+        """The size of the weights and of the optimiser's state, whether that exists yet or not."""
         return (1 + len(self.optimizer.state_names)) * int(self.weights.table.nbytes)
 
     @property
     def bias(self) -> float:
-        """On the scale of the raw score."""
+        """The bias, on the scale of the raw score."""
         weights = self.weights
         return self.scale.offset + self.units["bias"] * float(weights.layout.bias(weights.table)[0])
 
@@ -189,7 +192,10 @@ class State:
         }
 
     def record_rows(self, n_rows: int, is_counted: bool) -> None:
-        """Those of a fit that is about to start. They are counted already if it was interrupted."""
+        """Note the number of rows of a fit that is about to start.
+
+        Those of an interrupted fit are counted already.
+        """
         n_earlier = self.training_info.get("n_rows_in_all_fits", None if self.n_epochs else 0)
         total = None if n_earlier is None else n_earlier + n_rows * (not is_counted)
         self.training_info = self.training_info | {"n_rows": n_rows, "n_rows_in_all_fits": total}
@@ -215,7 +221,7 @@ class State:
         return {"bias": self.bias if self.n_scores == 1 else self.class_biases, **parts}
 
     def _view_weights(self) -> dict[str, Array]:
-        """Several classes have an axis after that of the features."""
+        """Views of the linear weights and the factors. Classes have an axis after the features."""
         layout, table = self.weights.layout, self.weights.table
         views = {"linear": layout.linear(table), "factors": layout.factors(table)}
         if self.n_scores == 1:

@@ -86,7 +86,7 @@ class Layout:
 
     @property
     def whole(self) -> "Layout":
-        """That of the whole model, where this is a shard's. Files and plans of training use it."""
+        """The layout of the whole model, also for a shard. Files and plans of training use it."""
         return self
 
     def factors(self, table: Array) -> Array:
@@ -119,11 +119,11 @@ class Weights:
 
     @property
     def tables(self) -> dict[str, Array]:
-        """All of them, by their names in a model file."""
+        """The weights and the optimiser's tables, by their names in a model file."""
         return {"table": self.table, **self.state}
 
     def list_state(self, optimizer: Optimizer) -> list[Array | None]:
-        """Its tables in its own order, filled up with None to `MAX_STATE_TABLES`."""
+        """The optimiser's tables in its own order, filled up with None to `MAX_STATE_TABLES`."""
         tables = [self.state[name] for name in optimizer.state_names]
         return tables + [None] * (MAX_STATE_TABLES - len(tables))
 
@@ -156,13 +156,13 @@ class StepParams:
     l1: float = 0.0  # for an optimiser that `has_l1`
 
     def list_initial_accumulators(self, layout: Layout) -> Array:
-        """For each column of a record."""
+        """The accumulator's start value for each column of a record."""
         is_factor = np.arange(layout.width) < layout.tail
         return np.where(is_factor, self.factor_accumulator, self.linear_accumulator)
 
 
 def require_kernel(part: Loss | Optimizer, known_codes: Collection[int | None]) -> int:
-    """Its `kernel_code`, if a backend's kernels know it. They would mistake any other."""
+    """The `kernel_code` of a loss or an optimiser. One that the kernels lack is refused."""
     if part.kernel_code is None or part.kernel_code not in known_codes:
         raise NotImplementedError(
             f"This backend has no kernel for {part.name!r}, whose kernel_code is "
@@ -330,7 +330,7 @@ class HostBackend(Backend):
         return nullcontext()
 
     def synchronize(self) -> None:
-        """Host arithmetic has ended by the time its call returns."""
+        """Do nothing, since host arithmetic has ended by the time its call returns."""
 
     def free_bytes(self) -> int:
         return free_memory()

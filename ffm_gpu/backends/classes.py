@@ -24,7 +24,7 @@ Copies = Iterable[tuple[slice, Rows]]
 
 
 def list_records(features: Array, n_classes: int) -> Array:
-    """Those of each of the flat `features` in turn. PADDING stays PADDING."""
+    """The records of all classes, for each of the flat `features`. PADDING stays PADDING."""
     xp = namespace(features)
     return xp.maximum(features[:, None] * n_classes + xp.arange(n_classes), PADDING).ravel()
 

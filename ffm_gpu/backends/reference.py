@@ -69,7 +69,7 @@ def widen(shard: Weights, layout: ShardLayout, row: Row) -> tuple[Weights, Row]:
 
 
 def find_homes(layout: ShardLayout, row: Row) -> Array:
-    """For the entries of `row`, and then for the bias."""
+    """The group of fields that holds each entry of `row`, and then the bias."""
     return np.append(row.fields // layout.group_size, 0)
 
 

@@ -43,7 +43,7 @@ class Rows:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """Those that are present, by name."""
+        """The arrays that these rows have, by name."""
         names = ("features", "values", "offsets", "fields", "repeats")
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 

@@ -52,7 +52,7 @@ class ShardLayout(Layout):
 
     @property
     def own_factors(self) -> range:
-        """With more slices than it takes, the last have none."""
+        """The factors that this shard holds. With more slices than needed, the last have none."""
         start = self.rank // self.n_groups * self.slice_size
         return range(self.n_factors)[start : start + self.slice_size]
 
@@ -62,12 +62,15 @@ class ShardLayout(Layout):
 
     @property
     def stride(self) -> int:
-        """Vectors of one or two factors are not padded, or to slice four would save nothing."""
+        """The columns that a vector takes.
+
+        Vectors of one or two factors are not padded, or to slice four would save nothing.
+        """
         return self.slice_size if self.slice_size <= 2 else -(-self.slice_size // QUAD) * QUAD
 
     @property
     def width(self) -> int:
-        """Backends use the column after the linear weight as well."""
+        """The columns of a record, with one after the linear weight that backends use."""
         return -(-(self.tail + 2) // LINE) * LINE
 
     def list_partners(self, group: int) -> range:
@@ -79,7 +82,7 @@ class ShardLayout(Layout):
         raise TypeError("A shard has no view of the model's factors.")
 
     def bias(self, table: Array) -> Array:
-        """Empty in all shards but the first."""
+        """A view of the bias, which is empty in all shards but the first."""
         return super().bias(table)[: int(self.holds_linear)]
 
     def cut(self, records: Array, homes: Array) -> Array:

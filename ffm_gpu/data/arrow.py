@@ -30,7 +30,7 @@ def is_time(kind: pa.DataType) -> bool:
 
 
 def cast(cells: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    """Arrow takes some microseconds even where the type stays."""
+    """Cast the cells, unless they have that type: Arrow takes microseconds even then."""
     return cells if cells.type == kind else cells.cast(kind)
 
 

@@ -26,7 +26,7 @@ class Budget:
 
     @classmethod
     def of(cls, size: int | str | None = None, cache_dir: PathLike | None = None) -> "Budget":
-        """`Files` documents the arguments."""
+        """Make a budget from `max_data_memory` and `cache_dir`, which `Files` documents."""
         if cache_dir is not None and not Path(cache_dir).is_dir():
             raise SettingError(f"cache_dir is {os.fspath(cache_dir)!r}; name a folder that exists.")
         # Not of what is free, so that one machine always streams a file in the same way.
@@ -40,12 +40,15 @@ class Budget:
 
     @property
     def buffer_bytes(self) -> int:
-        """Of a shuffle buffer. Training and validation each hold one in use, and one on its way."""
+        """The size of a shuffle buffer.
+
+        Training and validation each hold one in use, and one on its way.
+        """
         return min(self.n_bytes // 8, _LARGEST_BUFFER)
 
     @property
     def block_bytes(self) -> int:
-        """Preparing a block takes several times its size."""
+        """The size of a block of rows. Preparing one takes several times as much."""
         return min(self.n_bytes // 32, _LARGEST_BLOCK)
 
 
@@ -61,7 +64,7 @@ def _parse_size(size: object) -> int:
 
 
 def _choose_cache_dir() -> str:
-    """/tmp often lies in memory, and /var/tmp does not."""
+    """Choose $TMPDIR or else /var/tmp, since /tmp often lies in memory."""
     if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK):
         with suppress(FileNotFoundError):  # Rows that fit in memory need no writable folder.
             return tempfile.gettempdir()

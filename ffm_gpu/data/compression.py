@@ -39,7 +39,7 @@ def is_compressed(name: PathLike) -> bool:
 
 
 def is_hidden(path: PathLike) -> bool:
-    """Spark leaves marks such as _SUCCESS and .part-0.crc beside its files, and macOS __MACOSX."""
+    """Whether a path is a tool's own, such as _SUCCESS, .part-0.crc or __MACOSX."""
     return any(part.startswith((".", "_")) for part in Path(path).parts)
 
 
@@ -54,7 +54,7 @@ def unpack(file: io.BufferedReader, name: PathLike) -> io.BufferedReader:
 
 
 def compress(content: Any, name: PathLike) -> Any:
-    """`content` as a file called `name` holds it. Several such parts in a row are one file too."""
+    """Pack `content` as the ending of `name` says. Packed parts may be joined into one file."""
     suffix = _get_suffix(name)
     if suffix == ".zip":
         raise SettingError(f"{os.fspath(name)} would be a zip archive; end its name in .gz.")
@@ -68,7 +68,7 @@ def _get_suffix(name: PathLike) -> str:
 
 
 class _Unpacker(io.RawIOBase):
-    """Gives the libraries' many kinds of error one type."""
+    """Reads a packed file, and turns each library's errors into `UnpackError`."""
 
     def __init__(self, file: io.BufferedReader, suffix: str) -> None:
         self._file, self._suffix = file, suffix

@@ -168,7 +168,7 @@ class Dataset:
 
     @property
     def per_row(self) -> dict[str, Array]:
-        """Those of `PER_ROW` that are present."""
+        """The arrays of `PER_ROW` that these rows have, by name."""
         return {name: array for name in PER_ROW if (array := getattr(self, name)) is not None}
 
     @property
@@ -212,7 +212,7 @@ class Dataset:
         return self.with_rows(self.rows.take(members), itemgetter(members))
 
     def blocks(self, with_entries: bool = True) -> Iterator["Dataset"]:
-        """A Dataset is its own one block, where streamed rows have many."""
+        """Give this Dataset as one block, so that it can stand in for streamed rows."""
         yield self
 
     def cut(self, n_bytes: int) -> Iterator["Dataset"]:

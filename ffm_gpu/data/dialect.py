@@ -48,7 +48,7 @@ class Expected:
         return list(dict.fromkeys([*label_and_weight, *self.columns, *self.ids]))
 
     def without(self, names: Container[str]) -> "Expected":
-        """For a file whose folders give those columns."""
+        """What is expected of a file whose folders give the columns `names`."""
         label, weight = (None if name in names else name for name in (self.label, self.weight))
         columns = [name for name in self.columns if name not in names]
         ids = [name for name in self.ids if name not in names]
@@ -65,14 +65,17 @@ class Dialect(NamedTuple):
 
 
 def find_encoding(head: bytes, given: str | None) -> str:
-    """UTF-8, unless the first bytes show UTF-16 or UTF-32. A UTF-8 byte order mark stays text."""
+    """The given encoding, or else UTF-8, UTF-16 or UTF-32, as the first bytes show.
+
+    A UTF-8 byte order mark stays text.
+    """
     return (given or json.detect_encoding(head)).removesuffix("-sig")
 
 
 def sniff(
     file: io.BufferedReader, source: str, files: Files, expected: Expected, last: Dialect | None
 ) -> Dialect | None:
-    """From the first lines. A file with nothing in it has no dialect.
+    """Find a file's dialect from its first lines, or None if it is empty.
 
     One that starts as the `last` file did gets the same, as sniffing outlasts reading a small file.
     """
@@ -133,7 +136,10 @@ def _starts_alike(lines: list[str], dialect: Dialect) -> bool:
 
 
 def _find_delimiter(sample: list[str], of_training: str | None) -> str:
-    """The sniffer sees no quotes, since it would take the comma in a cell ['a','b'] for one."""
+    """Find the delimiter with `csv.Sniffer`.
+
+    The sniffer sees no quotes, since it would take the comma in a cell ['a','b'] for one.
+    """
     candidates = [of_training, *USUAL_DELIMITERS] if of_training else list(USUAL_DELIMITERS)
     long = next(each for each in candidates if to_one_byte(each) != each)
     text = "\n".join(line.rstrip("\r\n") for line in sample).replace(long, _PLACEHOLDER)
@@ -222,7 +228,9 @@ def _find_header(
 
 
 def _skip_title(rows: list[Row], sought: list[str]) -> int:
-    """A header has more cells than each line of the title above it, or follows an empty line.
+    """Find the place of the header below any title.
+
+    A header has more cells than each line of the title above it, or follows an empty line.
 
     It is the first such row with the most names that are sought, and with over half of the cells.
     """
@@ -265,7 +273,7 @@ def _is_word_over_numbers(row: Row, place: int, below: list[Row]) -> bool:
 
 
 def _fit_header(header: Row, below: list[Row]) -> list[str]:
-    """A delimiter may end the header and not the rows, or the rows and not the header."""
+    """Give the header as many cells as the rows, if only one of them ends in a delimiter."""
     if below and not any(header[len(below[0]) :] + below[0][len(header) :]):
         return (header + [""] * len(below[0]))[: len(below[0])]
     return header

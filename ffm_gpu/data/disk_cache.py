@@ -64,7 +64,7 @@ class DiskCache:
         return name_sources(block.source for block in self._starts)
 
     def append(self, block: Dataset, apart: bool = False) -> None:
-        """A block that needs a wider schema has the cache rewritten, a few times at most.
+        """Add a block's rows. If they need a wider schema, the cache is rewritten first.
 
         One that is kept `apart` is neither cut nor joined, as the copy of another cache needs.
         """
@@ -136,7 +136,7 @@ class _ArrayFiles:
     def read(
         self, schema: Schema, starts: Array, stops: Array, empty: Allocate, n_threads: int
     ) -> Dataset:
-        """`schema` is this one, or has some of its arrays."""
+        """Read runs of rows, with those of the arrays that `schema` has."""
         if schema.width is None:
             firsts, lasts = self._find_entries(starts), self._find_entries(stops)
         else:

@@ -202,7 +202,7 @@ def _check_encoding(encoding: str | None) -> str | None:
 
 
 def _check_header(header: object) -> bool | None:
-    """For pandas, 0 means that there is a header."""
+    """Refuse a `header` that is no boolean, since in pandas 0 means that there is one."""
     if header is None or isinstance(header, bool):
         return header
     raise SettingError(f"header is {header!r}; use False if the first row is data, or else True.")
@@ -235,7 +235,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _stamp(paths: list[str]) -> list[object]:
-    """Something that changes with any of these files. A pipe gives its rows once, and has none."""
+    """A value that changes with any of these files. Pipes, which are read once, do not count."""
     stats = [s for s in map(os.stat, paths) if stat.S_ISREG(s.st_mode)]
     age = time.time() - max((s.st_ctime for s in stats), default=0)
     time.sleep(min(max(_CLOCK_TICK - age, 0), _CLOCK_TICK))

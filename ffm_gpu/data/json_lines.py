@@ -37,7 +37,7 @@ class JsonLines:
     line_limit: int
 
     def list_keys(self) -> list[str]:
-        """Writers such as Spark leave a null's key out, so only a whole pass finds them all."""
+        """List the keys of all lines, since writers such as Spark leave a null's key out."""
         keys: dict[str, None] = {}
         for records in self._parse():
             keys |= dict.fromkeys(chain.from_iterable(records))
@@ -45,7 +45,7 @@ class JsonLines:
         return list(keys)
 
     def read(self, keys: Sequence[str], most_cells: int) -> Iterator[Table]:
-        """Every row gets a cell for every key, so short lines may make a large table."""
+        """Read tables of about `most_cells` cells. Every row gets a cell for each of the `keys`."""
         n_rows, size = 0, most_cells // max(1, len(keys)) + 1
         for records in self._parse():
             for start in range(0, len(records), size):
@@ -79,7 +79,7 @@ class JsonLines:
 
 
 def _load_objects(lines: list[str]) -> list[dict[str, Any]] | None:
-    """None unless each line is one object, or blank. One call for all is twice as fast."""
+    """Parse lines in one call, which is twice as fast. None unless each is an object or blank."""
     filled = [line for line in lines if not line.isspace() and line]
     try:
         records: list[Any] = json.loads(f"[{','.join(filled)}]", strict=False)

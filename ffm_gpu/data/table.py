@@ -147,7 +147,7 @@ class Table:
             return as_cells(self.columns[name])
 
     def in_arrow(self) -> "Table":
-        """With all columns converted, as `join` needs them."""
+        """This table with all its columns converted to Arrow, as `join` needs them."""
         return replace(self, columns={n: _chunk(self.cells(n)) for n in self.columns})
 
     def without(self, *names: str | None) -> "Table":
@@ -186,7 +186,7 @@ class Table:
         return replace(self, origin=lambda row: Place(source, first + row))
 
     def with_note(self, noted: int, note: str) -> "Table":
-        """An error in the row `noted` will end with `note`."""
+        """This table, in which an error in the row `noted` ends with `note`."""
         origin, place = self._trace(), self.locate(noted)._replace(note=note)
         return replace(self, origin=lambda row: place if row == noted else origin(row))
 
@@ -355,7 +355,7 @@ def _chunk(cells: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def escape_surrogates(cell: Any) -> Any:
-    """Half of a character, as of an emoji that was cut short, has no UTF-8 but its escape."""
+    """Escape half characters, as of an emoji that was cut short, which UTF-8 cannot hold."""
     if isinstance(cell, str):
         return cell.encode(errors="backslashreplace").decode()
     if isinstance(cell, Mapping):
@@ -387,7 +387,10 @@ def list_names(names: Sequence[str], most: int = 8) -> str:
 
 
 def refuse_dask(data: object, name: str) -> None:
-    """Its columns would be computed one by one, and after a shuffle their rows would not match."""
+    """Raise for a Dask collection.
+
+    Its columns would be computed one by one, and after a shuffle their rows would not match.
+    """
     if hasattr(type(data), "__dask_graph__"):
         raise DataError(
             f"{name} is a Dask collection; compute the whole table first, or pass a DataFrame that "

@@ -134,12 +134,12 @@ class TableFiles:
         yield from self._held
 
     def scan(self) -> Iterator[Table]:
-        """One pass that keeps nothing. It gives at least one block, which may have no rows."""
+        """Read the files once and keep nothing. There is at least one block, maybe of no rows."""
         yield from _regroup(self._read_all(), self._block_bytes)
         pa.default_memory_pool().release_unused()
 
     def _read_all(self) -> Iterator[Table]:
-        """All files spell their names as they are expected, or else as the first file does."""
+        """Read each file in turn, with names spelt as expected, or else as in the first file."""
         files, names, empty, n_rows = self._files, self.expected.names, None, 0
         tables: Iterable[Table]
         if files.lazy_table is None:
@@ -380,7 +380,7 @@ def _count_batch_rows(schema: Any, block_bytes: int) -> int:
 
 
 def _read_batches(batches: Iterable[Any], schema: pa.Schema, source: str) -> Iterator[Table]:
-    """At least one table. A data frame's unnamed index is left out."""
+    """Turn Arrow's batches into at least one table, less a data frame's unnamed index."""
     index = (schema.pandas_metadata or {}).get("index_columns", [])
     unnamed, n_rows = [name for name in index if str(name).startswith("__index_level_")], 0
     for batch in batches:
@@ -391,7 +391,10 @@ def _read_batches(batches: Iterable[Any], schema: pa.Schema, source: str) -> Ite
 
 
 def _add_partitions(table: Table, partitions: dict[str, str]) -> Table:
-    """A file's own column counts before a folder's. Integers are typed, as in Arrow and Spark."""
+    """Add the columns that folders such as day=3 give, unless the file has its own.
+
+    Integers are typed, as in Arrow and Spark.
+    """
     if not partitions:
         return table
     columns, own = dict(table.columns), {name.casefold() for name in table.columns}

@@ -55,7 +55,7 @@ class IdIndex:
         return len(self) == self._end == n_ids
 
     def number(self, ids: Array, n_threads: int) -> Array:
-        """An int32 array shaped like `ids`."""
+        """Each id's number, or `PADDING` if it is unknown, as an int32 array shaped like `ids`."""
         xp = namespace(ids)
         if self._look_up is None:
             build = _index_ids if _suits_a_table(self._end, len(self)) else _hash_ids
@@ -137,7 +137,10 @@ class Vocabulary:
 
     @classmethod
     def of_blocks(cls, blocks: Iterable[Dataset], n_threads: int) -> "Vocabulary":
-        """Merges parts of like size, so that the time follows the rows, not rows times ids."""
+        """Collect the ids that occur in any block.
+
+        Parts of like size are merged, so that the time follows the rows, not rows times ids.
+        """
         parts: list[Vocabulary] = []
         for block in blocks:
             parts.append(cls.of(block.rows, n_threads))

@@ -61,7 +61,7 @@ class Explanation:
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Each field with itself, and then with each later field."""
+        """The pairs of fields: each with itself, and then with each later field."""
         firsts, seconds = list_pairs(len(self.fields))
         return [(self.fields[f], self.fields[g]) for f, g in zip(firsts, seconds, strict=True)]
 
@@ -244,7 +244,10 @@ def _write_terms(
 
 @njit(inline="always")
 def _dot(pools: Array, a: int, start_a: int, b: int, start_b: int, stride: int) -> float:
-    """A quad at a time, and with unsigned columns, which spare the test for a negative index."""
+    """The inner product of two vectors in `pools`, a quad at a time.
+
+    The columns are unsigned, which spares the test for a negative index.
+    """
     total = 0.0
     for quad in range(0, stride, QUAD):
         for lane in range(QUAD):

@@ -175,7 +175,10 @@ def _draw_synthetic_rows(pipeline: Pipeline) -> Dataset:
 
 
 def _restore_rare_shares(usage: Array, owners: Array, ids: Array, encoder: "Encoder") -> None:
-    """A rare feature stands for unlike values, so its gradients overstate how often it occurs."""
+    """Correct the `usage` of each field's rare feature, in place.
+
+    A rare feature stands for unlike values, so its gradients overstate how often it occurs.
+    """
     from ffm_gpu.encoding.fields import RARE  # An FFM alone needs no Arrow.
 
     fields, is_rare = encoder.fields, ids == encoder.starts[owners] + RARE

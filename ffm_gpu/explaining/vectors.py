@@ -84,7 +84,10 @@ def _encode_cell(
 
 
 def _read_weights(pipeline: Pipeline, is_wanted: Array) -> tuple[float, dict[str, Array]]:
-    """Zeros for a feature that training never met, as the model ignores it."""
+    """Read one feature's linear weight and its vectors by field.
+
+    Zeros for a feature that training never met, as the model ignores it.
+    """
     state, layout = pipeline.model.state, pipeline.model.state.weights.layout
     weights = np.zeros(layout.width)
     if is_wanted.any():

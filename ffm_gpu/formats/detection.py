@@ -54,7 +54,10 @@ def detect_writer(path: PathLike) -> Writer:
 def read_any_state(
     path: PathLike, backend: Backend, stated: Mapping[str, Any], only_scores: bool = False
 ) -> tuple[State, Attachment | None]:
-    """`stated` gives settings that a peer's file lacks. They may not contradict a file."""
+    """Read a model file of ours, of libffm's or of xLearn's.
+
+    `stated` gives settings that a peer's file lacks. They may not contradict a file.
+    """
     writer = detect_writer(path)
     if writer == "ffm_gpu":
         state, attachment = read_state(path, backend, only_scores)

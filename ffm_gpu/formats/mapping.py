@@ -54,7 +54,10 @@ class MappedFile(mmap.mmap):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """If the file changes, that error takes the place of the block's result or own error."""
+        """Check the file before and after a block.
+
+        If the file changes, that error takes the place of the block's result or own error.
+        """
         self.check_unchanged()
         try:
             yield
@@ -88,7 +91,10 @@ _first_file = threading.Lock()  # It is taken once, and never released.
 
 
 def _watch(file: MappedFile) -> None:
-    """Windows has no SIGBUS, and lets nobody truncate a mapped file."""
+    """Have the handler of SIGBUS cover `file`, and install it for the first one.
+
+    Windows has no SIGBUS, and lets nobody truncate a mapped file.
+    """
     _files.add(file)
     if hasattr(signal, "SIGBUS") and _first_file.acquire(blocking=False):
         _libc.sigaction(signal.SIGBUS, None, _earlier_action)
@@ -97,7 +103,9 @@ def _watch(file: MappedFile) -> None:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _handle_bus_error(number: int) -> None:
-    """It runs on the thread that reads, like a call from that place, and may take the GIL.
+    """Recover from a read beyond a truncated model file, and pass any other SIGBUS on.
+
+    It runs on the thread that reads, like a call from that place, and may take the GIL.
 
     A handler from `signal.signal` would wait for the read to end, which it never does.
     """

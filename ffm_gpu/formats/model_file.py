@@ -392,6 +392,6 @@ def _find_largest(weights: Array) -> float:
 
 
 def cut_into_blocks(shape: tuple[int, int]) -> list[slice]:
-    """Runs of records, so that a conversion never holds a second table."""
+    """Cut a table into runs of records, so that a conversion never holds a second table."""
     size = max(1, _NUMBERS_PER_BLOCK // shape[1])
     return [slice(start, min(start + size, shape[0])) for start in range(0, shape[0], size)]

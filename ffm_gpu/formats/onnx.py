@@ -36,7 +36,10 @@ class FieldEntries(NamedTuple):
 def write_onnx(
     state: State, path: PathLike, shift: float, field_names: list[str], metadata: dict[str, str]
 ) -> None:
-    """`shift` is added to each raw score. Large weights go to `path` + ".data"."""
+    """Write an ONNX graph that scores encoded rows.
+
+    `shift` is added to each raw score. Large weights go to `path` + ".data".
+    """
     graph = Graph(_OPSET)
     inputs = [graph.add_input(name, t, ["n_rows", "n_entries"]) for name, t in _INPUTS.items()]
     names = dict(zip(state.list_ids()[0].tolist(), field_names, strict=True))
@@ -48,7 +51,10 @@ def write_onnx(
 def add_outputs(
     state: State, add_scores: Callable[[State], Tensor], shift: float, offset: Tensor | None
 ) -> dict[str, Tensor]:
-    """`add_scores` gives a plain model's float64 scores on the backend's scale, less the bias."""
+    """Add the nodes that turn scores into a model's outputs, and give those by name.
+
+    `add_scores` gives a plain model's float64 scores on the backend's scale, less the bias.
+    """
     if state.n_scores == 1:
         raw = add_scores(state) * state.scale.spread + (state.bias + shift)
     else:
@@ -190,7 +196,7 @@ def _spread_weights(state: State, n_ids: int) -> Iterator[Array]:
 def _arrange_weights(
     state: State, groups: list[FieldEntries], starts: Array
 ) -> tuple[Array, Array, Array]:
-    """For each feature id: its linear weight, its vectors, and its term with itself.
+    """Gather each feature id's linear weight, its vectors, and its term with itself.
 
     The vectors are the columns of a matrix, with the fields in the order of the groups.
     An id that training never met has zeros. So has a single-valued field's vector for itself,

@@ -78,7 +78,7 @@ class Tensor:
         return self.apply("ReduceSum", axes, keepdims=int(keepdims))
 
     def count(self) -> "Tensor":
-        """Of the items that are true."""
+        """Count the items that are true."""
         return self.astype(np.int64).apply("ReduceSum", keepdims=0)
 
     def any(self) -> "Tensor":
@@ -110,7 +110,7 @@ class Tensor:
 
 
 def where(mask: Tensor, chosen: Any, other: Any) -> Tensor:
-    """One of `chosen` and `other` is a `Tensor`."""
+    """`numpy.where` in a graph. At least one of `chosen` and `other` is a `Tensor`."""
     typed = chosen if isinstance(chosen, Tensor) else other
     return mask.apply("Where", typed.like(chosen), typed.like(other), dtype=typed.dtype)
 
@@ -149,7 +149,10 @@ class Graph:
     def add_node(
         self, operator: str, inputs: Sequence[Any], dtypes: Sequence[Any], **attributes: Any
     ) -> list[Tensor]:
-        """Its outputs. An input is a `Tensor`, the value of a constant, or None to leave it out."""
+        """Add a node, and give its outputs.
+
+        An input is a `Tensor`, the value of a constant, or None to leave it out.
+        """
         outputs = [self._make_tensor(operator, dtype) for dtype in dtypes]
         names = [self._name_input(item) for item in inputs]
         node = helper.make_node(operator, names, [out.name for out in outputs], **attributes)
@@ -190,7 +193,10 @@ class Graph:
     def write(
         self, path: PathLike, outputs: dict[str, Tensor], metadata: dict[str, str], width: int = 1
     ) -> None:
-        """Each output has `width` items for each row. Large constants go to `path` + ".data"."""
+        """Write the graph as an ONNX file.
+
+        Each output has `width` items for each row. Large constants go to `path` + ".data".
+        """
         shape: list[str | int] = ["n_rows"] if width == 1 else ["n_rows", width]
         infos = []
         for name, tensor in outputs.items():
@@ -234,14 +240,20 @@ class Graph:
 
     @contextmanager
     def _entering_subgraph(self) -> Iterator[None]:
-        """It has its own constants, since a run pays for each value that it takes from outside."""
+        """Collect a subgraph's nodes and constants apart from this graph's.
+
+        A subgraph has its own constants, since a run pays for each value from outside.
+        """
         outer = self._nodes, self._constants
         self._nodes, self._constants = [], {}
         yield
         self._nodes, self._constants = outer
 
     def _make_subgraph(self, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-        """A loop's first two inputs, its count and its condition, must be declared as scalars."""
+        """Make a subgraph of the nodes that have been collected.
+
+        A loop's first two inputs, its count and its condition, must be declared as scalars.
+        """
 
         def describe(tensor: Tensor) -> Any:
             shape: list[int] | None = [] if tensor in inputs[:2] else None

@@ -142,7 +142,10 @@ def _lay_out_libffm(layout: Layout, scalar: bool) -> _Body:
 
 
 def _tell_builds_apart(path: PathLike, layout: Layout) -> _Body:
-    """By the length, or else by where the accumulators lie, as they are never below 1."""
+    """Find whether libffm's SSE build or its scalar one wrote a file, and so its layout.
+
+    The length tells, or else where the accumulators lie, as they are never below 1.
+    """
     n_bytes = Path(path).stat().st_size
     sse, scalar = _lay_out_libffm(layout, scalar=False), _lay_out_libffm(layout, scalar=True)
     if sse.end != scalar.end and n_bytes == scalar.end:

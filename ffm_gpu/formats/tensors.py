@@ -64,7 +64,9 @@ class LazyTensor:
 
 
 def write_tensors(tensors: dict[str, Array], file: BinaryIO, metadata: dict[str, str]) -> None:
-    """Tensors whose size is a multiple of 64 bytes start on a cache line, others on an item.
+    """Write tensors and metadata as a safetensors file that ends in a checksum.
+
+    Tensors whose size is a multiple of 64 bytes start on a cache line, others on an item.
 
     A tensor is read in slices of its first axis, so it may lie on a GPU or be made on demand.
     """

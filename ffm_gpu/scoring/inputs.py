@@ -23,7 +23,7 @@ def score_block(state: State, backend: Backend, data: Dataset) -> Array:
 
 
 def score_dataset(state: State, backend: Backend, data: Dataset) -> Array:
-    """The same on the backend's scale, and without any offset."""
+    """The scores of `data` on the backend's scale, without any offset."""
     rows = prepare_rows(state, backend, data)
     scores = score_rows(state, backend, rows)
     if len(rows) == 0:
@@ -50,7 +50,10 @@ def score_rows(state: State, backend: Backend, rows: Rows, order: Array | None =
 
 
 def check_offset(state: State, data: Dataset, column: str | None = None) -> None:
-    """To take a missing one for 0 would give a rate where a count is wanted, unnoticed."""
+    """Refuse an offset that the model cannot use, and the lack of one that it needs.
+
+    To take a missing one for 0 would give a rate where a count is wanted, unnoticed.
+    """
     if data.offset is not None and state.n_scores > 1:
         raise DataError(
             f"{data.source} has an offset, which would add to all {state.n_scores} classes alike "

@@ -167,7 +167,7 @@ def rank(
 
 
 def add_offset(state: State, scores: Array, data: Dataset, column: str | None = None) -> Array:
-    """To the backend's scores of `data`. `column` is where training had it."""
+    """Add the offset of `data` to its scores. `column` is where training had the offset."""
     if data.offset is None and not state.has_offset:
         return scores
     check_offset(state, data, column)
@@ -203,7 +203,7 @@ def to_predictions(state: State, scores: Array, shift: float) -> Array:
 
 
 def open_server(state: State, linear: Array | None = None) -> Server:
-    """For a float32 table, or for float16 factors and their `linear` weights."""
+    """Open a `Server` on a float32 table, or on float16 factors and their `linear` weights."""
     known = state.vocabulary if state.n_scores == 1 else None  # Several classes come numbered.
     return Server(
         state.weights,
@@ -335,6 +335,6 @@ def _join_sparse(context: Rows, candidates: Rows, start: int, stop: int) -> Rows
 
 
 def _choose_id_type(context: Rows, candidates: Rows) -> Any:
-    """int32 where all ids fit it, as in a Dataset."""
+    """The type of the joined rows' ids: int32 where all fit it, as in a Dataset."""
     fits = candidates.features.dtype == np.int32 and largest(context.features) < 2**31
     return np.int32 if fits else np.int64

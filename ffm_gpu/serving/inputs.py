@@ -22,7 +22,7 @@ _MAX_COLUMN_SETS = 64  # whose `RecordEncoder` is kept
 
 
 class InputEncoder:
-    """For the file of an estimator that was fitted on a table or an array.
+    """Encodes raw rows for the file of an estimator that was fitted on a table or an array.
 
     A `RecordEncoder` encodes the columns. This class then adds the *combinations*, which are the
     joins and the crosses, since in ranking they span the context and the candidates.
@@ -75,7 +75,7 @@ class InputEncoder:
         return self._for_columns(names).encode_table(table, "candidates")
 
     def encode_for_ranking(self, context: Any, given: Any) -> tuple[EncodedRow, Any]:
-        """A context and its candidates. Raw ones must hold each column once between them."""
+        """Encode a context and its candidates. Raw ones must hold each column once between them."""
         context = self._to_record(context, "context", is_whole=False)
         if not isinstance(context, Mapping | Table):
             return read_row(context, "context"), given
@@ -121,7 +121,10 @@ class InputEncoder:
     def _combine(
         self, entries: tuple[Array, ...], firsts: Array, lasts: Array
     ) -> tuple[Array, ...]:
-        """Joins take the first of the context's features in each field, and crosses the last."""
+        """Append the joins and the crosses to these entries.
+
+        Joins take the first of the context's features in each field, and crosses the last.
+        """
         if self.encoder.joins:
             entries = append_joins(*entries, firsts[: len(self._field_columns)], *self._join_tables)
         if crosses := self.encoder.crosses:
@@ -187,7 +190,10 @@ def _is_table(row: Any) -> bool:
 def _encode_record(
     encoder: RecordEncoder, row: Mapping[Any, Any] | Table, source: str
 ) -> EncodedRow:
-    """A dict is a table of columns only where it cannot be a record, whose cells may be lists."""
+    """Encode one row, given as a record or as a table.
+
+    A dict is a table of columns only where it cannot be a record, whose cells may be lists.
+    """
     if not isinstance(row, Table):
         try:
             return encoder.encode(row, source)

@@ -16,7 +16,10 @@ from ffm_gpu.utils.fingerprints import fingerprint
 
 
 class RecommenderInputs:
-    """Ids are enough, since the file holds their columns. Columns that are given replace those."""
+    """Encodes raw rows for the file of an `FFMRecommender`.
+
+    Ids are enough, since the file holds their columns. Columns that are given replace those.
+    """
 
     has_combinations = False
 
@@ -57,7 +60,7 @@ class RecommenderInputs:
         return to_encoded_row(self._add_fields(query).rows), candidates
 
     def add_combinations(self, context: EncodedRow, candidates: Candidates) -> Candidates:
-        """A recommender has no joins and no crosses."""
+        """Give the candidates as they are, since a recommender has no joins and no crosses."""
         return candidates
 
     def _add_fields(self, rows: Rows) -> Dataset:

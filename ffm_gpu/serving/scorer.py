@@ -135,7 +135,7 @@ class Scorer:
         self._inputs = RecommenderInputs(self._retriever)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy opens the path again, so a worker process shares the file too."""
+        """Pickle as the path, so that a worker process shares the file too."""
         return Scorer, (self.path,)
 
     def __repr__(self) -> str:
@@ -287,7 +287,7 @@ class Scorer:
         return float(row.per_row["offset"][0])
 
     def _read_ids(self, row: Any, source: str) -> EncodedRow:
-        """A row for a file with no encoder. `source` is what error messages call it."""
+        """Read a row for a file with no encoder. `source` is what error messages call it."""
         if type(row) is not list:  # The usual row skips these tests.
             if isinstance(row, Mapping) or hasattr(row, "columns"):
                 self._refuse_raw_values(source)
@@ -318,11 +318,14 @@ class Scorer:
 
     @cached_property
     def _state_with_own_ids(self) -> State:
-        """For many rows, a table is built from the ids, which must be sound and stay so."""
+        """The state with a checked copy of the vocabulary.
+
+        For many rows, a table is built from the ids, which must be sound and stay so.
+        """
         return replace(self._state, vocabulary=self._model.copy_vocabulary())
 
     def _check_weights(self) -> None:
-        """A score that is not finite comes from huge values, unless the file is to blame."""
+        """Raise if the file has weights that are not finite. Huge values also give such scores."""
         if not self._has_sound_weights:
             self._model.check_weights()
             self._has_sound_weights = True

@@ -126,7 +126,10 @@ def _create_temporary(target: Path) -> BinaryIO:
 
 
 def _remove_abandoned(target: Path) -> None:
-    """Those of release 0.2 have only their target's name to be known by."""
+    """Delete the temporary files that killed runs have left beside `target`.
+
+    Release 0.2 marked its own only with their target's name.
+    """
     pattern = re.compile(rf"\.(.*\.ffm_gpu|{re.escape(target.name[:100])}\.[0-9a-f]{{8}})\.tmp")
     for temporary in target.parent.glob(".*.tmp"):
         if pattern.fullmatch(temporary.name):

@@ -60,7 +60,7 @@ def get_processor() -> str:
 
 
 class _AcceptsReadOnly:
-    """Numba passes over a folder that it cannot write to, though an image's build has filled it."""
+    """Lets Numba use a read-only cache folder that is filled, as by an image's build."""
 
     def __init__(self, function: Callable[..., Any], source: str) -> None:
         super().__init__(function, source)  # type: ignore[call-arg]
@@ -87,7 +87,7 @@ def _define_cache() -> Any:
             )
 
         def _guard_against_spurious_io_errors(self) -> AbstractContextManager[None]:
-            """A full disk, or a cache file of another user's, only costs a compilation."""
+            """Ignore a full disk or another user's cache file, which only cost a compilation."""
             return suppress(OSError)
 
     return Cache
@@ -95,7 +95,7 @@ def _define_cache() -> Any:
 
 @contextmanager
 def _pausing_collection() -> Iterator[None]:
-    """Compiling makes so many objects that looking for garbage would take a quarter of its time."""
+    """Pause garbage collection, which would take a quarter of the time of compiling."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -140,7 +140,7 @@ def _compile_inlined(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tu
     from numba.core.registry import cpu_target
 
     class Library(codegen.JITCodeLibrary):  # type: ignore[misc]
-        """Numba would optimise each function and make its machine code, and again its callers'."""
+        """Skips optimising and machine code, which Numba makes again for each caller anyway."""
 
         def _optimize_final_module(self) -> None:
             pass

@@ -42,7 +42,7 @@ def free_memory() -> int:
 
 @cache
 def _get_cpu_limit() -> float | None:
-    """Reading it takes longer than a small model's whole call."""
+    """The container's CPU quota. It is kept, as reading it outlasts a small model's call."""
     import proclimits
 
     return proclimits.get_cpu_limit()

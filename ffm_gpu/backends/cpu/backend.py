@@ -52,7 +52,7 @@ class CpuBackend(HostBackend):
         self._idle_thin: list[thin.ThinScratch] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts without scratch memory, which holds addresses."""
+        """Pickle without the scratch memory, which holds addresses."""
         return type(self), (self.n_threads,)
 
     def randomize(self, weights: Weights, key: int, low: float, high: float) -> None:

@@ -102,7 +102,7 @@ def allocate_buffer(layout: Layout, n_entries: int) -> GradientBuffer:
 
 @inlined
 def find_last_uses(model: ModelView, rows: RowsView, buffer: GradientBuffer, chunk: Chunk) -> None:
-    """Start afresh with the rows of `chunk`."""
+    """Start the buffer afresh, and find each feature's last use in the rows of `chunk`."""
     order, start, stop, end = chunk
     n_entries, n_ids = 0, BIAS + 1
     for place in range(start, stop):

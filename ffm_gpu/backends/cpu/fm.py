@@ -43,7 +43,7 @@ def score_rows(
 
 @inlined
 def prefetch_records(model: ModelView, rows: RowsView, order: Longs, place: int, stop: int) -> None:
-    """Those of a row that comes a little after `place`, and any accumulators."""
+    """Prefetch the records and any accumulators of a row a little after `place`."""
     later = place + _RECORDS_AHEAD
     if later >= stop or views.is_cached(model):
         return
@@ -58,7 +58,7 @@ def prefetch_records(model: ModelView, rows: RowsView, order: Longs, place: int,
 
 @inlined
 def _read_entry(model: ModelView, rows: RowsView, entry: int) -> tuple[Floats, Single]:
-    """Its record and its value. Padding gets any record and 0, to save a branch."""
+    """An entry's record and its value. Padding gets any record and 0, to save a branch."""
     feature, value = rows.features[entry], views.get_value(rows, entry)
     return get_record(model, max(feature, 0)), value if feature != PADDING else np.float32(0)
 

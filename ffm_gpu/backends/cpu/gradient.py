@@ -100,7 +100,10 @@ def _route_grid(
 def _route_sparse(
     model: ModelView, groups: Groups, scratch: GradientScratch, slots: FloatPointers, n_lanes: int
 ) -> int:
-    """The same, but a multi-valued field gets one of the `pool_gradients`. Counts those fields."""
+    """Point each field of a sparse row at the place for its gradient.
+
+    A multi-valued field gets one of the `pool_gradients`. Returns the number of such fields.
+    """
     n_multi_valued = 0
     for index in range(model.n_groups):
         group, counts = groups[index], groups[index].counts[0]
@@ -174,7 +177,7 @@ def _add_pairs(pairing: Pairing, terms: Terms, stride: int, n_lanes: int) -> Non
 def _add_piece(
     pairing: Pairing, terms: Terms, index: int, stride: int, lane: int, n_lanes: int
 ) -> None:
-    """For one field with the earlier ones, in `n_lanes` factors from `lane`."""
+    """Add the gradient of one field's pairs with earlier ones, in `n_lanes` from `lane`."""
     group, partner, lead, upcoming, _ = pairing
     derivative, l2 = terms
     field, n_earlier = group.fields[index], count_earlier(index, partner.counts[0].n_fields, lead)

@@ -250,7 +250,7 @@ def prefetch(builder: Any, pointer: Any) -> None:
 
 @_instruction(types.void)
 def prefetch_near(builder: Any, pointer: Any) -> None:
-    """The same into the first level."""
+    """Start to fetch the line at a pointer into the first level of cache."""
     _prefetch(builder, pointer, locality=3)
 
 

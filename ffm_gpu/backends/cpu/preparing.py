@@ -88,7 +88,10 @@ def scale_rows(rows: RowsView, scaled: Floats, start: int, stop: int) -> None:
 
 @kernel
 def mark_features(rows: RowsView, order: Longs, found: Flags, start: int, stop: int) -> None:
-    """Threads share `found`. They write a flag only if it is unset, so hot lines stay clean."""
+    """Flag in `found` the features of the rows `order[start:stop]`.
+
+    Threads share `found`. They write a flag only if it is unset, so hot lines stay clean.
+    """
     for place in range(start, stop):
         prefetch_entries(rows, order, place, stop)
         first, last = get_span(rows, order[place])

@@ -235,7 +235,7 @@ def _blank_block(group: Group, field: int, n_lanes: int) -> None:
 
 @inlined
 def _list_fields(group: Group) -> None:
-    """For the row of a grid, which needs the list only if it goes pair by pair."""
+    """List the fields that a grid's row has, which only scoring pair by pair needs."""
     field = n_listed = 0
     while n_listed < group.counts[0].n_fields:
         group.fields[n_listed] = field
@@ -356,7 +356,7 @@ def _score_tile(
 
 @inlined
 def _score_pairs(pairing: Pairing, stride: int, n_lanes: int) -> Single:
-    """The same sum, pair by pair.
+    """`sum <P[f, g], P[g, f]>`, pair by pair.
 
     A vector is cut into pieces of 16 lanes, then at most one of 8 and one of `n_lanes`. The loop
     over fields is the inner one, so that it holds no loop of unknown length.

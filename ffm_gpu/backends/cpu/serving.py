@@ -139,7 +139,10 @@ class Server:
         return scores
 
     def _take_scratch(self, n_entries: int) -> tuple[int, Array]:
-        """As from `_allocate_scratch`. The caller puts both back in `_idle`."""
+        """Take idle scratch memory or allocate some, and give its capacity and the memory.
+
+        The caller puts both back in `_idle`.
+        """
         try:
             capacity, scratch = self._idle.pop()
         except IndexError:  # To look first would race with other threads.
@@ -151,7 +154,10 @@ class Server:
 
 @lru_cache(maxsize=8)
 def _get_idle_scratch(layout: Layout, has_halves: bool) -> list[tuple[int, Array]]:
-    """A call takes its scratch memory from here and puts it back, so no two calls share any."""
+    """The scratch memory that no call is using, for models of one shape.
+
+    A call takes its scratch memory from here and puts it back, so no two calls share any.
+    """
     return []
 
 
@@ -322,7 +328,7 @@ def _take_candidate(
     row: int,
     norm2: float,
 ) -> tuple[int, float, float]:
-    """The same for a candidate, scaled as beside a context with the squared norm `norm2`.
+    """Load a candidate's entries, scaled as beside a context with the squared norm `norm2`.
 
     Gives their count, that scale, and the score of its entries in out-of-vocabulary fields.
     """

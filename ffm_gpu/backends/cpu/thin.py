@@ -89,7 +89,10 @@ class Sizes(NamedTuple):
 
 
 def measure_batches(layout: Layout, rows: Rows, batches: Batches, n_threads: int) -> Sizes | None:
-    """None unless these rows train faster here, and what is saved stays within bounds."""
+    """The sizes of the memory that this module's loop needs for these batches.
+
+    None unless the rows train faster here, and what is saved stays within bounds.
+    """
     order, n_rows, batch_size = batches
     # Between threads, the saved vectors of a narrow model cost more to pass on than they save.
     most = max(_FEW_ENTRIES if n_threads == 1 else 0, layout.n_fields * _THIN_SHARE)
@@ -253,7 +256,7 @@ def _prefetch_vectors(model: ModelView, rows: RowsView, row: int) -> None:
 
 @inlined
 def _score_row(model: ModelView, saved: Saved, row: int, n_lanes: int) -> Single:
-    """Its raw score. Saves its vectors meanwhile."""
+    """Compute a row's raw score, and save its vectors meanwhile."""
     first, n_entries = saved.first_entries[row], saved.n_entries[row]
     features, columns, values = saved.features + first, saved.columns + first, saved.values + first
     vectors, length = saved.vectors + saved.first_vectors[row] * model.stride, n_entries - 1
@@ -361,7 +364,7 @@ def _prefetch_entry(model: ModelView, step: Step, saved: Saved, entry: int) -> N
 
 @inlined
 def _prefetch_line(model: ModelView, step: Step, offset: int) -> None:
-    """In each table. A null one is harmless."""
+    """Prefetch the line at `offset` in each table. A null table is harmless."""
     prefetch(model.table + offset)
     prefetch(model.accumulators + offset)
     if has_more_state(step):

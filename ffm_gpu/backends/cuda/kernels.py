@@ -139,7 +139,7 @@ def _define(
 
 
 def count_quads(layout: Layout) -> int:
-    """In a record. Where a shard's vectors are shorter than a quad, each counts as one."""
+    """Count the quads in a record. A shard's vector that is shorter counts as one."""
     return layout.width // min(layout.stride, QUAD)
 
 

@@ -23,7 +23,10 @@ def count_slots(layout: Layout, rows: Rows, n_batch_rows: int) -> int:
 
 
 class Workspace:
-    """Every step leaves it cleared, so one serves all steps that need no more slots."""
+    """The device memory that a training step works in.
+
+    Every step leaves it cleared, so one serves all steps that need no more slots.
+    """
 
     def __init__(
         self,

@@ -137,7 +137,7 @@ class _Arena:
 def _read_file(
     source: str, n_threads: int, arena: _Arena, needs_fields: bool, line_limit: int
 ) -> Iterator[Dataset]:
-    """Chunks arrive in order, so the first fault is the first bad line."""
+    """Parse one file into blocks. They come in order, so an error names the first bad line."""
     line, first_row = 1, 0
     with _open_chunks(source, line_limit) as chunks:
         entries, chunks = (None, chunks) if needs_fields else _find_first(FIRST_ENTRIES, chunks)
@@ -184,7 +184,7 @@ def _open_chunks(path: PathLike, line_limit: int) -> Iterator[Iterator[_Chunk]]:
 
 
 def _find_ranges(file: io.BufferedReader, line_limit: int) -> Iterator[_Chunk]:
-    """Look only for the cuts, and leave the reading to the threads."""
+    """Cut a file into chunks of whole lines, and leave the reading of each to a thread."""
     size = os.fstat(file.fileno()).st_size
     start = len(codecs.BOM_UTF8) if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
     while start < size:
@@ -199,7 +199,7 @@ def _find_ranges(file: io.BufferedReader, line_limit: int) -> Iterator[_Chunk]:
 
 
 def _read_in_order(file: io.BufferedReader, line_limit: int) -> Iterator[_Chunk]:
-    """Read in order what can be read in no other way."""
+    """Read chunks one after another, from a file that cannot be read at any place."""
     mark = codecs.BOM_UTF8
     try:
         while start := file.read(CHUNK_BYTES):
