@@ -1,20 +1,18 @@
 """Plots. They need matplotlib, which the extra `plot` installs."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ffm_gpu.data.dataset import Dataset, check_dataset
 from ffm_gpu.errors import DataError, SettingError, make_printable
+from ffm_gpu.explaining.importance import Importance
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.scoring.inputs import find_class
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array
-
-if TYPE_CHECKING:
-    from ffm_gpu.explaining import Importance
 
 _LONGEST_LABEL = 28
 _INCHES_PER_FIELD, _MARGIN_INCHES = 0.19, 3.5
@@ -122,7 +120,7 @@ def _predict_labelled(pipeline: Pipeline, X: Any, y: Any, weights: Any, offset: 
     return [column[columns[2] > 0] for column in columns]
 
 
-def plot_importance(importance: "Importance", ax: Any = None, *, max_fields: int = 40) -> Any:
+def plot_importance(importance: Importance, ax: Any = None, *, max_fields: int = 40) -> Any:
     """Draw the importance of each pair of fields as a heat map.
 
     Parameters
