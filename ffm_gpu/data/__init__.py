@@ -2,8 +2,7 @@
 
     files         `Files`: the paths, and how to read them
     compression   unpacks them
-    budget        how much memory rows may take
-    bounds        how long a line and how wide a table may be
+    budget        how much memory rows may take, how long a line and how wide a table may be
 
 Rows of `(field, feature, value)` entries, which a model trains on:
 
@@ -13,6 +12,7 @@ Rows of `(field, feature, value)` entries, which a model trains on:
     disk_cache    keeps those that exceed the budget
     vocabulary    numbers the ids that occur
     copies        finds rows that are copies of each other
+    timeline      orders and splits rows by their time
 
 Tables of raw columns, which `encoding/` turns into such rows. Only these import Arrow:
 

@@ -1,4 +1,4 @@
-"""How much memory rows may take, and how that is shared out."""
+"""How much memory rows may take, how it is shared out, and the limits on a file's shape."""
 
 import os
 import re
@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
-from ffm_gpu.errors import SettingError
+from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.params import MAX_FIELDS
 from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.limits import total_memory
 
+MAX_COLUMNS = 50_000
+"""The most columns of a file. Each takes time in every block, even if it is ignored."""
+
+_LINES_PER_BUDGET = 64  # To parse a line takes ten times its size, and several may be under way.
+_SAFE_LINE_BYTES = 2**21
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])i?)?B?\s*", re.IGNORECASE)
 _SMALLEST = 2**16
 _LARGEST_BLOCK, _LARGEST_BUFFER = 2**24, 2**28  # Beyond these, more memory buys no speed.
@@ -50,6 +56,26 @@ class Budget:
     def block_bytes(self) -> int:
         """The size of a block of rows. Preparing one takes several times as much."""
         return min(self.n_bytes // 32, _LARGEST_BLOCK)
+
+
+def find_line_limit(budget_bytes: int) -> int:
+    """The bytes that a line of JSON or of libffm text may take."""
+    return max(budget_bytes // _LINES_PER_BUDGET, _SAFE_LINE_BYTES)
+
+
+def explain_long_line(limit: int) -> str:
+    return (
+        f"it is longer than {limit:,} bytes; put each row on a line of its own, or raise "
+        f"max_data_memory to {_LINES_PER_BUDGET} times the longest line."
+    )
+
+
+def check_width(source: str, n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise DataError(
+            f"{source} has over {MAX_COLUMNS:,} columns or keys, and a model has at most "
+            f"{MAX_FIELDS:,} fields; drop some, or turn one-hot columns into one of ids."
+        )
 
 
 def _parse_size(size: object) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ffm_gpu.data.bounds import check_width, explain_long_line
+from ffm_gpu.data.budget import check_width, explain_long_line
 from ffm_gpu.data.dialect import find_encoding
 from ffm_gpu.data.table import Table
 from ffm_gpu.errors import DataError

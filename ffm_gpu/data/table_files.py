@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.bounds import check_width, find_line_limit
+from ffm_gpu.data.budget import check_width, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, unpack
 from ffm_gpu.data.delimited import DelimitedText, find_totals
 from ffm_gpu.data.dialect import (

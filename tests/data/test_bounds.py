@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from ffm_gpu import DataError, Files
-from ffm_gpu.data import bounds, table_files
+from ffm_gpu.data import budget, table_files
 from ffm_gpu.data.table_files import TableFiles, read_table
 from tests.logs import classifier
 
@@ -81,7 +81,7 @@ def test_short_lines_with_many_keys_come_in_blocks_of_the_budget():
 
 
 def test_too_many_columns_are_refused_in_every_format(monkeypatch):
-    monkeypatch.setattr(bounds, "MAX_COLUMNS", 3)
+    monkeypatch.setattr(budget, "MAX_COLUMNS", 3)
     Path("a.csv").write_text("a,b,c,d\n1,2,3,4\n")
     Path("a.jsonl").write_text('{"a":1,"b":2}\n{"c":3}\n')
     Path("b.jsonl").write_text('{"d":4}\n')

@@ -22,7 +22,7 @@ import numpy as np
 
 from ffm_gpu.backends.rows import Rows, arrange
 from ffm_gpu.data.blocks import join
-from ffm_gpu.data.bounds import explain_long_line, find_line_limit
+from ffm_gpu.data.budget import explain_long_line, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, open_unpacked
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.libffm.parsing import (
