@@ -5,11 +5,22 @@ from functools import partial
 
 import numpy as np
 
+from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Layout, Targets, Weights, train_unfused
 from ffm_gpu.backends.rows import PADDING, Rows, running_total
 from ffm_gpu.utils.arrays import move
+from tests.caching import cache_on_disk
 
 KINDS = ("ids", "values", "padded", "sparse")
+
+_MANY_ROWS = 500  # For fewer, the oracle is quicker than a look at the disk.
+_ORACLE_SOURCES = (
+    "ffm_gpu/backends/*.py",
+    "ffm_gpu/losses.py",
+    "ffm_gpu/optimizers.py",
+    "ffm_gpu/utils/*.py",
+    "tests/backends/cases.py",
+)
 
 
 def random_rows(rng, kind, n_rows, layout, max_entries=12):
@@ -80,3 +91,16 @@ class Problem:
         orders = [backend.shuffle(len(rows), key) for key in range(n_epochs)]
         losses = [float(train(weights, rows, targets, order, params)) for order in orders]
         return np.array(losses), *(move(table, np) for table in weights.tables.values())
+
+    def solve(self, params, n_epochs=1, is_fused=True):
+        """The oracle's scores, and then what it gives for `train`. All devices share them."""
+        solve = _solve_once if len(self.rows) >= _MANY_ROWS else _solve
+        return solve(self, params, n_epochs, is_fused)
+
+
+def _solve(problem, params, n_epochs, is_fused):
+    oracle = open_backend("reference")
+    return problem.score(oracle), *problem.train(oracle, params, n_epochs, is_fused)
+
+
+_solve_once = cache_on_disk(_solve, *_ORACLE_SOURCES, version=np.__version__)

@@ -73,9 +73,10 @@ def backend(device):
 
 
 def assert_agrees(backend, problem, params, n_epochs=2, is_fused=True):
-    assert_allclose(problem.score(backend), problem.score(ORACLE), rtol=2e-5, atol=2e-5)
-    results = (problem.train(each, params, n_epochs, is_fused) for each in (backend, ORACLE))
-    for actual, expected in zip(*results, strict=True):
+    scores, *trained = problem.solve(params, n_epochs, is_fused)
+    assert_allclose(problem.score(backend), scores, rtol=2e-5, atol=2e-5)
+    results = problem.train(backend, params, n_epochs, is_fused)
+    for actual, expected in zip(results, trained, strict=True):
         assert_allclose(actual, expected, rtol=2e-4, atol=2e-5)
 
 

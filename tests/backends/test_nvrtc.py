@@ -11,6 +11,7 @@ from ffm_gpu.backends.cuda.kernels import Tuning
 from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.params import MAX_FACTORS, MAX_FIELDS
 from run import OLDEST_FOR_CUDA_13
+from tests.caching import cache_on_disk
 
 pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
 
@@ -18,6 +19,16 @@ from bench import instructions, nvrtc
 
 ARCHITECTURES = [75, 80, 90, 120]
 MAIN_SHAPES = [(39, 4), (10, 4), (100, 4), (39, 8), (39, 16), (39, 64)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _keep_machine_code():
+    """Compile each variant again only when the kernels, their options or NVRTC have changed."""
+    sources = "kernels/*.cu*", "ffm_gpu/backends/cuda/kernels.py", "bench/nvrtc.py"
+    kept = cache_on_disk(nvrtc._compile.__wrapped__, *sources, version=nvrtc.find_version())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nvrtc, "_compile", kept)
+        yield
 
 
 def compile_file(file, architecture, shape=None, sparse=False, deterministic=False, cut=None):

@@ -103,7 +103,7 @@ def _swap_in(whole_scores, expected, partial_scores):
 
 
 def assert_agrees(backend, problem, layouts, homes, params):
-    expected = problem.score(ORACLE), *problem.train(ORACLE, params)
+    expected = problem.solve(params)
     results = train_shards(backend, problem, layouts, homes, params)
     for actual, wanted in zip(results, expected, strict=True):
         assert_allclose(actual, np.broadcast_to(wanted, actual.shape), rtol=2e-4, atol=2e-5)
