@@ -1,8 +1,6 @@
 // Runs a launch: blocks one after another, and each block's threads as fibers. Both go in a random
 // order, and a thread runs on until it must wait, so a missing barrier changes the result.
-#undef _FORTIFY_SOURCE  // which forbids a jump to another stack
 #include <sanitizer/asan_interface.h>
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -25,7 +23,7 @@ constexpr size_t STACK_BYTES = 256 << 10;
 enum State { READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, FINISHED };
 
 struct Fiber {
-  jmp_buf context;
+  void* context[5];  // for __builtin_setjmp
   const void* stack;
   size_t stack_bytes;
   State state;
@@ -51,11 +49,14 @@ void after_switch([[maybe_unused]] bool from_scheduler) {
 #endif
 }
 
+// ASan takes libc's longjmp for the end of all frames, and spends a system call on clearing them.
+[[gnu::noipa, gnu::no_sanitize_address]] void jump(Fiber& to) { __builtin_longjmp(to.context, 1); }
+
 // Unlike swapcontext, this makes no system call.
 void switch_fiber(Fiber& from, Fiber& to) {
-  if (_setjmp(from.context) == 0) {
+  if (__builtin_setjmp(from.context) == 0) {
     before_switch(to);
-    _longjmp(to.context, 1);
+    jump(to);
   }
   after_switch(&to == &scheduler);
 }
@@ -89,7 +90,7 @@ void start_fiber(unsigned thread) {
   entry.uc_stack.ss_size = STACK_BYTES;
   makecontext(&entry, fiber_main, 0);
   threadIdx.x = thread;
-  if (_setjmp(scheduler.context) == 0) {
+  if (__builtin_setjmp(scheduler.context) == 0) {
     before_switch(fiber);
     setcontext(&entry);
   }
