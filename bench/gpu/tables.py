@@ -39,7 +39,7 @@ def measure_parquet() -> dict[str, Any]:
         classifier, seconds = _new_classifier(device="cuda"), {}
         with _timing(seconds, "total"):
             with (
-                _timing_method(seconds, "learn_encoder", Encoder, "fit_blocks"),
+                _timing_method(seconds, "learn_encoder", Encoder, "fit_columns"),
                 _timing_method(seconds, "train", FFM, "run_fit"),
             ):
                 classifier.fit(paths, "click")
