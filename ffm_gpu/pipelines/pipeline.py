@@ -257,8 +257,11 @@ class Pipeline:
         return Attachment(header, tensors)
 
     @classmethod
-    def unpack(cls, model: FFM, attachment: Attachment | None) -> "Pipeline":
-        """The inverse of `pack`. For a file, call it under `refusing_faults`."""
+    def unpack(cls, model: FFM, attachment: Attachment | None, verify: bool = True) -> "Pipeline":
+        """The inverse of `pack`. For a file, call it under `refusing_faults`.
+
+        Without `verify` the encoder's keys stay unread, so the model is not bound to the encoder.
+        """
         if attachment is None:
             return cls(model)
         from ffm_gpu.encoding import Encoder, sparse
@@ -270,8 +273,9 @@ class Pipeline:
         pipeline.text_format = TextFormat(**header.get("text_format", {}))
         if "encoder" in header:
             n_jobs = model.device_options.n_jobs
-            pipeline.encoder = Encoder.unpack(header["encoder"], tensors, n_jobs)
-            pipeline.bind_encoder()
+            pipeline.encoder = Encoder.unpack(header["encoder"], tensors, n_jobs, verify)
+            if verify:
+                pipeline.bind_encoder()
         else:
             pipeline.field_map = sparse.FieldMap(tensors["column_fields"])
             saved["fields"] = pipeline.field_map.fields

@@ -15,7 +15,8 @@ from ffm_gpu.errors import DataError, ModelFileError
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Attachment, map_model
 from ffm_gpu.losses import LOGISTIC
-from ffm_gpu.params import check_sampling_rate
+from ffm_gpu.model import FFM, DeviceOptions
+from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.scoring.inputs import check_offset, find_class
 from ffm_gpu.scoring.ranking import (
     NO_ENTRIES,
@@ -102,23 +103,18 @@ class Scorer:
                 self._open_estimator(attachment, verify)
 
     def _open_estimator(self, attachment: Attachment, verify: bool) -> None:
-        from ffm_gpu.encoding import Encoder, sparse  # An FFM alone needs no Arrow.
-        from ffm_gpu.serving.inputs import InputEncoder
+        from ffm_gpu.serving.inputs import InputEncoder  # An FFM alone needs no Arrow.
 
-        header, tensors = attachment
-        self._shift = math.log(
-            check_sampling_rate(header["params"].get("negative_sampling_rate", 1))
-        )
-        self._offset_column = header.get("offset")
-        if self.classes:
-            self.classes = list(header["classes"])
-        elif header["classes"]:
-            self.pos_label = header["classes"][1]
-        if "encoder" in header:
-            encoder = Encoder.unpack(header["encoder"], tensors, n_jobs=1, verify=verify)
-            self._inputs = InputEncoder(encoder, tensors)
-        else:
-            self._field_map = sparse.FieldMap(tensors["column_fields"])
+        model = FFM.from_state(lambda _: self._state, DeviceOptions("cpu", 1, False))
+        pipeline = Pipeline.unpack(model, attachment, verify)
+        self._shift, self._offset_column = pipeline.shift, pipeline.offset
+        self._field_map = pipeline.field_map
+        if pipeline.encoder:
+            self._inputs = InputEncoder(pipeline.encoder, attachment.tensors)
+        if pipeline.classes and self.classes:
+            self.classes = list(pipeline.classes)
+        elif pipeline.classes:
+            self.pos_label = pipeline.classes[1]
 
     def _open_recommender(self) -> None:
         from ffm_gpu.backends.cpu import CpuBackend
