@@ -25,7 +25,7 @@ from ffm_gpu.losses import LossName, SoftmaxLoss
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.optimizers import OptimizerName
 from ffm_gpu.params import DEFAULT_N_FACTORS, MAX_FEATURES, Settings, Stopping, check_integer
-from ffm_gpu.scoring.inputs import score_block
+from ffm_gpu.scoring.datasets import score_block
 from ffm_gpu.state import Epoch, State, check_memory
 from ffm_gpu.training import growth
 from ffm_gpu.training.callbacks import EpochFunction, OnStart, make_callbacks

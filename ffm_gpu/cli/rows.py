@@ -142,7 +142,7 @@ class _FoldTables:
     is_held_out: bool
 
     def __iter__(self) -> Iterator["Table"]:
-        from ffm_gpu.data.table_files import drop_empty_rows
+        from ffm_gpu.data.table_reader import drop_empty_rows
 
         start = 0
         for table in map(drop_empty_rows, self.tables):

@@ -19,7 +19,7 @@ from ffm_gpu.formats.model_file import Attachment, cut_into_blocks, write_state
 from ffm_gpu.formats.tensors import release_pages
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.params import Settings, Stopping
-from ffm_gpu.scoring.inputs import score_block
+from ffm_gpu.scoring.datasets import score_block
 from ffm_gpu.state import Epoch, State
 from ffm_gpu.training.callbacks import Callback, OnStart
 from ffm_gpu.training.checkpoint import CheckpointFile

@@ -20,7 +20,7 @@ from ffm_gpu.backends.shards import ShardLayout
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.formats.model_file import cut_into_blocks
 from ffm_gpu.formats.tensors import LazyTensor
-from ffm_gpu.scoring.inputs import prepare_rows
+from ffm_gpu.scoring.datasets import prepare_rows
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.utils.arrays import Array, move, namespace
 from ffm_gpu.utils.hashing import Purpose, derive_key, skip

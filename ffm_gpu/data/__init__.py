@@ -17,7 +17,7 @@ Rows of `(field, feature, value)` entries, which a model trains on:
 Tables of raw columns, which `encoding/` turns into such rows. Only these import Arrow:
 
     table         `Table`: any library's table as named Arrow columns
-    table_files   reads files as tables, in blocks
+    table_reader  reads files as tables, in blocks
     dialect       finds a text file's delimiter, header and names
     delimited     parses CSV and its kin
     json_lines    parses JSON Lines

@@ -15,7 +15,7 @@ from ffm_gpu.backends.base import QUAD
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.errors import OutOfMemoryError
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.scoring.inputs import (
+from ffm_gpu.scoring.datasets import (
     check_offset,
     find_pair_scales,
     prepare_rows,

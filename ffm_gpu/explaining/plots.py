@@ -10,7 +10,7 @@ from ffm_gpu.errors import DataError, SettingError, make_printable
 from ffm_gpu.explaining.importance import Importance
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.scoring.inputs import find_class
+from ffm_gpu.scoring.datasets import find_class
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array
 

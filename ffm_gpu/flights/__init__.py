@@ -6,7 +6,7 @@ import numpy as np
 
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import Table
-from ffm_gpu.data.table_files import read_table
+from ffm_gpu.data.table_reader import read_table
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.roles import Role
 from ffm_gpu.pipelines.labels import Labels

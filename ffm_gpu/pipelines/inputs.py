@@ -13,7 +13,7 @@ from ffm_gpu.data.copies import Copies
 from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.files import Files, TextFormat, as_files
 from ffm_gpu.data.table import Table, refuse_dask
-from ffm_gpu.data.table_files import TableFiles, drop_empty_rows
+from ffm_gpu.data.table_reader import TableFiles, drop_empty_rows
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.fitting import FittedColumns, TableBlock, merge_copies
 from ffm_gpu.encoding.values import Values

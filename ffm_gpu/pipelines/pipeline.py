@@ -17,7 +17,7 @@ from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.params import Params
-from ffm_gpu.scoring.inputs import check_offset, find_class
+from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move
@@ -172,7 +172,7 @@ class Pipeline:
     ) -> Iterator["Table"]:
         """Blocks to score, read as the training files were. They may lack the label."""
         from ffm_gpu.data.dialect import Expected
-        from ffm_gpu.data.table_files import TableFiles
+        from ffm_gpu.data.table_reader import TableFiles
 
         columns = self.encoder.names if self.encoder else ()
         ids = [*ids, self.offset] if self.offset else ids

@@ -12,7 +12,7 @@ from ffm_gpu.data import arrow
 from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.files import as_files
 from ffm_gpu.data.table import CellError, Table, is_container, list_names
-from ffm_gpu.data.table_files import drop_empty_rows, read_table
+from ffm_gpu.data.table_reader import drop_empty_rows, read_table
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.lists import count_items, flatten_items, restore_printed

@@ -1,5 +1,5 @@
 """Score rows with a model's state, on any backend.
 
-inputs    scale a Dataset's rows, number their ids as the model does, and score them
+datasets  scale a Dataset's rows, number their ids as the model does, and score them
 ranking   read one row of ids, and rank candidates that are each joined to such a context
 """

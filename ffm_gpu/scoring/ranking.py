@@ -17,7 +17,13 @@ from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.data.vocabulary import IdIndex
 from ffm_gpu.errors import DataError
 from ffm_gpu.params import check_integer
-from ffm_gpu.scoring.inputs import check_offset, check_range, find_class, score_dataset, score_rows
+from ffm_gpu.scoring.datasets import (
+    check_offset,
+    check_range,
+    find_class,
+    score_dataset,
+    score_rows,
+)
 from ffm_gpu.state import State
 from ffm_gpu.utils.arrays import Array, as_array, largest, move, namespace, on_gpu
 

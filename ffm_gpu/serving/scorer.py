@@ -17,7 +17,7 @@ from ffm_gpu.formats.model_file import Attachment, map_model
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.scoring.inputs import check_offset, find_class
+from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.scoring.ranking import (
     NO_ENTRIES,
     Candidates,
@@ -39,8 +39,8 @@ from ffm_gpu.utils.atomic import PathLike
 if TYPE_CHECKING:
     from ffm_gpu.encoding.sparse import FieldMap
     from ffm_gpu.recommending.retriever import Recommendations, Retriever
-    from ffm_gpu.serving.inputs import InputEncoder
     from ffm_gpu.serving.recommender import RecommenderInputs
+    from ffm_gpu.serving.requests import InputEncoder
 
 
 class Scorer:
@@ -103,7 +103,7 @@ class Scorer:
                 self._open_estimator(attachment, verify)
 
     def _open_estimator(self, attachment: Attachment, verify: bool) -> None:
-        from ffm_gpu.serving.inputs import InputEncoder  # An FFM alone needs no Arrow.
+        from ffm_gpu.serving.requests import InputEncoder  # An FFM alone needs no Arrow.
 
         model = FFM.from_state(lambda _: self._state, DeviceOptions("cpu", 1, False))
         pipeline = Pipeline.unpack(model, attachment, verify)

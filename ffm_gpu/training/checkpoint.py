@@ -26,7 +26,7 @@ from ffm_gpu.formats.model_file import (
     write_state,
 )
 from ffm_gpu.params import LIBFFM_L2, check_integer, check_number
-from ffm_gpu.scoring.inputs import prepare_rows, score_rows
+from ffm_gpu.scoring.datasets import prepare_rows, score_rows
 from ffm_gpu.state import Epoch, Origin, State
 from ffm_gpu.training.data import TrainingData
 from ffm_gpu.utils.arrays import Array, move

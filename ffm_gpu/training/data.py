@@ -21,7 +21,7 @@ from ffm_gpu.data.disk_cache import (
     upload_if_room,
 )
 from ffm_gpu.errors import SettingError
-from ffm_gpu.scoring.inputs import prepare_rows
+from ffm_gpu.scoring.datasets import prepare_rows
 from ffm_gpu.state import State
 from ffm_gpu.training.loaders import InMemoryLoader, Loader, StreamingLoader
 from ffm_gpu.training.targets import LabelStats

@@ -15,7 +15,7 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.losses import ScaledLoss
 from ffm_gpu.metrics import EvalMetric, Metric
 from ffm_gpu.params import Settings, Stopping
-from ffm_gpu.scoring.inputs import check_offset, score_block
+from ffm_gpu.scoring.datasets import check_offset, score_block
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import Callback, CallbackList, deferring_interrupts
 from ffm_gpu.training.checkpoint import Checkpointer, CheckpointFile, Progress, name_refit_table

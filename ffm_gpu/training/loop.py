@@ -14,7 +14,7 @@ from ffm_gpu.backends.classes import list_records, train_classes
 from ffm_gpu.backends.rows import PADDING
 from ffm_gpu.errors import DivergenceError
 from ffm_gpu.metrics import Metric
-from ffm_gpu.scoring.inputs import score_rows
+from ffm_gpu.scoring.datasets import score_rows
 from ffm_gpu.state import Epoch, State
 from ffm_gpu.training.callbacks import Callback
 from ffm_gpu.training.checkpoint import BEST, UNAVERAGED, Checkpointer, Progress

@@ -12,7 +12,7 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.errors import DataError
 from ffm_gpu.losses import Loss, PoissonLoss, SoftmaxLoss
-from ffm_gpu.scoring.inputs import score_block
+from ffm_gpu.scoring.datasets import score_block
 from ffm_gpu.state import Scale, State
 from ffm_gpu.utils.arrays import Array, first, move, namespace
 

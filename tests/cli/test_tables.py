@@ -131,7 +131,7 @@ def test_every_row_gets_a_prediction(run, capsys):
 
 
 def test_streams_many_files(run, estimator, monkeypatch):
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
     FRAME.to_parquet("b.parquet")
     flags = "--max-data-memory 64K"
     run(f"train {flags} --label clicked -p b.parquet train.csv b.parquet model")
@@ -172,8 +172,8 @@ def test_a_model_remembers_a_file_without_a_header(run, estimator, flags, delimi
 
 
 def test_writes_ids_beside_the_predictions(run, capsys, estimator, monkeypatch):
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_TEXT_CHUNK", 1000)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_TEXT_CHUNK", 1000)
     estimator.save("model")
     ids = pd.DataFrame({"id": [f"00{10**19 + n}" for n in range(len(X))], "note": ' a,"b"'})
     X.join(ids).rename(columns=str.upper).to_csv("test.csv", index=False)

@@ -10,8 +10,8 @@ import pytest
 from pyarrow import parquet
 
 from ffm_gpu import DataError, Files
-from ffm_gpu.data import budget, table_files
-from ffm_gpu.data.table_files import TableFiles, read_table
+from ffm_gpu.data import budget, table_reader
+from ffm_gpu.data.table_reader import TableFiles, read_table
 from tests.logs import classifier
 
 MB = 2**20
@@ -94,8 +94,8 @@ def test_too_many_columns_are_refused_in_every_format(monkeypatch):
 
 
 def test_training_refuses_more_columns_than_fields_without_reading_all_rows(monkeypatch):
-    monkeypatch.setattr(table_files, "_CELL_BYTES", 2**12)  # So each chunk is a block.
-    monkeypatch.setattr(table_files, "_LARGEST_TEXT_CHUNK", 2**15)
+    monkeypatch.setattr(table_reader, "_CELL_BYTES", 2**12)  # So each chunk is a block.
+    monkeypatch.setattr(table_reader, "_LARGEST_TEXT_CHUNK", 2**15)
     header = ",".join(f"c{place}" for place in range(3100))
     Path("a.csv").write_text(f"{header}\n" + ("1," * 3099 + "1\n") * 50 + "never,read\n")
     with capped(40 * MB), pytest.raises(DataError, match="has 3,099 columns, but a model has"):

@@ -21,7 +21,7 @@ from ffm_gpu import DataError, Files, SettingError
 from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.files import TextFormat
 from ffm_gpu.data.table import match_names
-from ffm_gpu.data.table_files import TableFiles
+from ffm_gpu.data.table_reader import TableFiles
 
 CELLS = {"y": ["1", "0", "0"], "zip": ["007", "", "10000000000000000001"], "site": ["é", "b", "c"]}
 BODY = "1,007,é\n0,,b\n0,10000000000000000001,c\n"
@@ -113,7 +113,7 @@ def test_a_long_delimiter_stays_between_quotes():
 
 @given(st.lists(st.text('a",\r\n', max_size=6), min_size=1, max_size=30), st.sampled_from("\n\r"))
 def test_chunks_end_between_rows(monkeypatch, cells, line_break):
-    monkeypatch.setattr("ffm_gpu.data.table_files._LARGEST_TEXT_CHUNK", 24)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._LARGEST_TEXT_CHUNK", 24)
     lines = ['{},"{}"'.format('1"', cell.replace('"', '""')) for cell in cells]
     assert read(line_break.join(["y,x", *lines]), delimiter=",")["x"] == cells
 
@@ -195,7 +195,7 @@ def test_rows_that_lack_the_label_or_else_the_weight_are_ambiguous():
 
 
 def test_json_keeps_values_and_finds_late_keys(monkeypatch):
-    monkeypatch.setattr("ffm_gpu.data.table_files._LARGEST_TEXT_CHUNK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._LARGEST_TEXT_CHUNK", 1)
     text = '{"y":1,"id":10000000000000000001}\n{"y":"no","tags":["a\\ud83d"]}\n'
     cells = {"y": [1, "no"], "id": ["10000000000000000001", None], "tags": [None, ["a\\ud83d"]]}
     assert read(text) == cells

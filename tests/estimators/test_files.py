@@ -27,8 +27,8 @@ streamed = partial(Files, max_data_memory="64K")
 @pytest.fixture(autouse=True)
 def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 2**15)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_TEXT_CHUNK", 2**12)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 2**15)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_TEXT_CHUNK", 2**12)
 
 
 def save(frame, name):

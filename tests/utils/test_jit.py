@@ -139,7 +139,7 @@ def test_the_package_works_where_no_cache_can_be_written(tmp_path):
     for folder in [*tmp_path.glob("ffm_gpu/**/")]:
         (folder / "__pycache__").touch()
     script = (
-        "import ffm_gpu.backends.cpu, ffm_gpu.explaining, ffm_gpu.serving.inputs, numpy;"
+        "import ffm_gpu.backends.cpu, ffm_gpu.explaining, ffm_gpu.serving.requests, numpy;"
         "print(ffm_gpu.encoding.values.integer_keys(numpy.zeros(1, int))[0], ffm_gpu.__file__)"
     )
     key, path = python(script, tmp_path).split()

@@ -12,7 +12,7 @@ from pyarrow import orc, parquet
 from ffm_gpu import DataError, Files
 from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.table import CellError
-from ffm_gpu.data.table_files import TableFiles, drop_empty_rows, read_table
+from ffm_gpu.data.table_reader import TableFiles, drop_empty_rows, read_table
 
 N_ROWS = 2000
 COLUMNS = {"n": [*map(str, range(N_ROWS))], "note": ["é,\nb", '12" c'] * (N_ROWS // 2)}
@@ -23,8 +23,8 @@ TEXT = "n,note\n" + "".join(LINES)
 @pytest.fixture(autouse=True)
 def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_TEXT_CHUNK", 1024)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_TEXT_CHUNK", 1024)
 
 
 def stream(paths, **options):
