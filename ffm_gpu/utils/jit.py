@@ -2,16 +2,14 @@
 
 Numba's own `cache=True` fails where no folder is writable. It also watches only a function's own
 file, though the machine code holds the code and the constants of other modules too. So our cache
-files are named after a digest of the function's module and of all that it imports from its package.
+files are named after a digest of the whole package's source.
 
 `_define_cache` and `_compile_inlined` use private classes of Numba, only for speed. Each imports
 its own, and wherever it fails, Numba's public way takes its place.
 """
 
 import gc
-import hashlib
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, update_wrapper
@@ -22,15 +20,13 @@ import numba
 from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.extending import intrinsic
+from xxhash import xxh3_64
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Lower = Callable[[Any, Any, Any, Any], Any]
 """Emits the code of a call, as `numba.extending.intrinsic` asks."""
-
-# Parsing the modules with `ast` would take a tenth of the import time.
-_IMPORT = re.compile(r"\n(?:from|import) ([\w.]+)(?: import (\([^)]*|.*))?")
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -41,9 +37,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
         return dispatcher
     dispatcher.compile = _pausing_collection()(dispatcher.compile)
     with suppress(Exception):  # Such as where the source is not a file, or no folder is writable.
-        source = Path(function.__code__.co_filename)
-        depth = function.__module__.count(".") + (source.stem == "__init__")
-        digest = _hash_sources(source.parents[depth], source)
+        source, digest = Path(function.__code__.co_filename), _hash_package()
         function.__qualname__ = f"{name}.{digest}"
         with suppress(Exception):
             dispatcher._cache = _define_cache()(function)
@@ -175,34 +169,12 @@ def _compile_plainly(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tu
 
 
 @cache
-def _hash_sources(root: Path, source: Path) -> str:
-    """A digest of `source` and of the modules under `root` that it imports, directly or not."""
-    digests, unread = {}, {source}
-    while unread:
-        path = unread.pop()
-        digests[path], imports = _read_module(root, path)
-        unread |= {each for each in imports if each not in digests}
-    return hashlib.sha256(b"".join(sorted(digests.values()))).hexdigest()[:12]
-
-
-@cache
-def _read_module(root: Path, source: Path) -> tuple[bytes, list[Path]]:
-    """The digest of one file, and the files that its top level imports from its own package."""
-    text, package = source.read_bytes(), source.relative_to(root).parts[0]
-    imports = set()
-    for module, names in _IMPORT.findall("\n" + text.decode()):
-        if module.partition(".")[0] == package:
-            path = root.joinpath(*module.split("."))
-            if path.is_dir():  # Each name is a module of that package, or else is in its __init__.
-                members = (_find_source(path / name) for name in re.findall(r"\w+", names))
-                imports |= {member or _find_source(path) for member in members}
-            else:
-                imports.add(_find_source(path))
-    return hashlib.sha256(text).digest(), list(filter(None, imports))
-
-
-def _find_source(module: Path) -> Path | None:
-    return next(filter(Path.is_file, (module.with_suffix(".py"), module / "__init__.py")), None)
+def _hash_package() -> str:
+    """A digest of all Python files in the package."""
+    digest = xxh3_64()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @cache

@@ -21,8 +21,7 @@ MODULES = {
     "__init__": "",
     "base": "NUMBER = 1",
     "middle": "from toy.base import (\n    NUMBER,\n)\nDOUBLE = 2 * NUMBER",
-    "other": "",
-    "top": "from jit import compiled\nfrom toy import middle\n"
+    "top": "from toy.utils.jit import compiled\nfrom toy import middle\n"
     "@compiled\ndef answer():\n    return middle.DOUBLE",
 }
 
@@ -30,8 +29,8 @@ MODULES = {
 @pytest.fixture
 def toy(tmp_path):
     """A package whose compiled function takes a constant from two modules away."""
-    shutil.copy(jit.__file__, tmp_path)
-    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy" / "utils").mkdir(parents=True)
+    shutil.copy(jit.__file__, tmp_path / "toy" / "utils")
     for name, text in MODULES.items():
         (tmp_path / "toy" / f"{name}.py").write_text(text)
     return tmp_path / "toy"
@@ -50,9 +49,8 @@ def ask(toy, first="pass"):
     return ast.literal_eval(python(script, toy.parent))
 
 
-def test_the_cache_follows_what_a_module_imports_and_nothing_else(toy):
+def test_the_cache_serves_until_the_package_changes(toy):
     assert ask(toy) == (2, False)
-    (toy / "other.py").write_text("UNUSED = 0")
     assert ask(toy) == (2, True)
     old = {*toy.glob("__pycache__/*")}
     (toy / "base.py").write_text("NUMBER = 4")
@@ -62,11 +60,11 @@ def test_the_cache_follows_what_a_module_imports_and_nothing_else(toy):
 
 
 def test_a_cache_that_cannot_be_written_is_still_read(toy):
-    assert ask(toy) == (2, False)
     refuse = (
         "import tempfile\ndef refuse(**_): raise PermissionError\ntempfile.TemporaryFile = refuse"
     )
     (toy / "read_only.py").write_text(refuse)  # Modes do not stop root.
+    assert ask(toy) == (2, False)
     script = "import toy.read_only; from toy.top import answer as a; print(a(), a.stats.cache_hits)"
     assert python(script, toy.parent) == "2 Counter({(): 1})\n"
 
@@ -84,7 +82,7 @@ codegen.JITCodeLibrary = type("TakesOtherArguments", (), {})
 INLINING = """
 from numba import types
 from numba.extending import intrinsic
-from jit import compiled, inlined
+from toy.utils.jit import compiled, inlined
 
 @intrinsic(prefer_literal=True)
 def read_constant(typer, n):
@@ -116,17 +114,6 @@ def test_this_numba_takes_the_fast_ways(monkeypatch):
     double = jit.inlined(lambda x: 2 * x)
     assert numba.njit(lambda: double(4))() == 8
     assert isinstance(integer_keys._cache, jit._define_cache())
-
-
-def test_every_import_in_the_package_is_followed():
-    for source in PACKAGE.rglob("*.py"):
-        followed = jit._read_module(PACKAGE.parent, source)[1]
-        for node in ast.parse(source.read_bytes()).body:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ffm_gpu"):
-                module = PACKAGE.parent.joinpath(*node.module.split("."))
-                for name in node.names:
-                    expected = jit._find_source(module / name.name) or jit._find_source(module)
-                    assert expected in followed, source
 
 
 def test_no_module_turns_on_numbas_own_cache():
