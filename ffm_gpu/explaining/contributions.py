@@ -15,7 +15,7 @@ from ffm_gpu.backends.base import QUAD
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.errors import OutOfMemoryError
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.scoring.inputs import (
+from ffm_gpu.scoring.datasets import (
     check_offset,
     find_pair_scales,
     prepare_rows,
@@ -61,7 +61,7 @@ class Explanation:
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Each field with itself, and then with each later field."""
+        """The pairs of fields: each with itself, and then with each later field."""
         firsts, seconds = list_pairs(len(self.fields))
         return [(self.fields[f], self.fields[g]) for f, g in zip(firsts, seconds, strict=True)]
 
@@ -244,7 +244,10 @@ def _write_terms(
 
 @njit(inline="always")
 def _dot(pools: Array, a: int, start_a: int, b: int, start_b: int, stride: int) -> float:
-    """A quad at a time, and with unsigned columns, which spare the test for a negative index."""
+    """The inner product of two vectors in `pools`, a quad at a time.
+
+    The columns are unsigned, which spares the test for a negative index.
+    """
     total = 0.0
     for quad in range(0, stride, QUAD):
         for lane in range(QUAD):

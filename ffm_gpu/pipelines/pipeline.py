@@ -17,7 +17,7 @@ from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.params import Params
-from ffm_gpu.scoring.inputs import check_offset, find_class
+from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move
@@ -172,7 +172,7 @@ class Pipeline:
     ) -> Iterator["Table"]:
         """Blocks to score, read as the training files were. They may lack the label."""
         from ffm_gpu.data.dialect import Expected
-        from ffm_gpu.data.table_files import TableFiles
+        from ffm_gpu.data.table_reader import TableFiles
 
         columns = self.encoder.names if self.encoder else ()
         ids = [*ids, self.offset] if self.offset else ids
@@ -257,8 +257,11 @@ class Pipeline:
         return Attachment(header, tensors)
 
     @classmethod
-    def unpack(cls, model: FFM, attachment: Attachment | None) -> "Pipeline":
-        """The inverse of `pack`. For a file, call it under `refusing_faults`."""
+    def unpack(cls, model: FFM, attachment: Attachment | None, verify: bool = True) -> "Pipeline":
+        """The inverse of `pack`. For a file, call it under `refusing_faults`.
+
+        Without `verify` the encoder's keys stay unread, so the model is not bound to the encoder.
+        """
         if attachment is None:
             return cls(model)
         from ffm_gpu.encoding import Encoder, sparse
@@ -270,8 +273,9 @@ class Pipeline:
         pipeline.text_format = TextFormat(**header.get("text_format", {}))
         if "encoder" in header:
             n_jobs = model.device_options.n_jobs
-            pipeline.encoder = Encoder.unpack(header["encoder"], tensors, n_jobs)
-            pipeline.bind_encoder()
+            pipeline.encoder = Encoder.unpack(header["encoder"], tensors, n_jobs, verify)
+            if verify:
+                pipeline.bind_encoder()
         else:
             pipeline.field_map = sparse.FieldMap(tensors["column_fields"])
             saved["fields"] = pipeline.field_map.fields

@@ -15,9 +15,9 @@ from ffm_gpu.errors import DataError, ModelFileError
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Attachment, map_model
 from ffm_gpu.losses import LOGISTIC
-from ffm_gpu.params import check_sampling_rate
-from ffm_gpu.scoring.catalogues import Catalogues
-from ffm_gpu.scoring.inputs import check_offset, find_class
+from ffm_gpu.model import FFM, DeviceOptions
+from ffm_gpu.pipelines.pipeline import Pipeline
+from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.scoring.ranking import (
     NO_ENTRIES,
     Candidates,
@@ -39,8 +39,8 @@ from ffm_gpu.utils.atomic import PathLike
 if TYPE_CHECKING:
     from ffm_gpu.encoding.sparse import FieldMap
     from ffm_gpu.recommending.retriever import Recommendations, Retriever
-    from ffm_gpu.serving.inputs import InputEncoder
     from ffm_gpu.serving.recommender import RecommenderInputs
+    from ffm_gpu.serving.requests import InputEncoder
 
 
 class Scorer:
@@ -85,7 +85,6 @@ class Scorer:
         self._field_map: FieldMap | None = None  # if it takes sparse matrices
         self._shift = 0.0  # corrects logits for negative sampling
         self._has_sound_weights = False
-        self._catalogues = Catalogues(self._model.read_records)
         self._has_offset = self._state.has_offset
         self._offset_column: str | None = None
         self.training_info = self._state.training_info
@@ -104,23 +103,18 @@ class Scorer:
                 self._open_estimator(attachment, verify)
 
     def _open_estimator(self, attachment: Attachment, verify: bool) -> None:
-        from ffm_gpu.encoding import Encoder, sparse  # An FFM alone needs no Arrow.
-        from ffm_gpu.serving.inputs import InputEncoder
+        from ffm_gpu.serving.requests import InputEncoder  # An FFM alone needs no Arrow.
 
-        header, tensors = attachment
-        self._shift = math.log(
-            check_sampling_rate(header["params"].get("negative_sampling_rate", 1))
-        )
-        self._offset_column = header.get("offset")
-        if self.classes:
-            self.classes = list(header["classes"])
-        elif header["classes"]:
-            self.pos_label = header["classes"][1]
-        if "encoder" in header:
-            encoder = Encoder.unpack(header["encoder"], tensors, n_jobs=1, verify=verify)
-            self._inputs = InputEncoder(encoder, tensors)
-        else:
-            self._field_map = sparse.FieldMap(tensors["column_fields"])
+        model = FFM.from_state(lambda _: self._state, DeviceOptions("cpu", 1, False))
+        pipeline = Pipeline.unpack(model, attachment, verify)
+        self._shift, self._offset_column = pipeline.shift, pipeline.offset
+        self._field_map = pipeline.field_map
+        if pipeline.encoder:
+            self._inputs = InputEncoder(pipeline.encoder, attachment.tensors)
+        if pipeline.classes and self.classes:
+            self.classes = list(pipeline.classes)
+        elif pipeline.classes:
+            self.pos_label = pipeline.classes[1]
 
     def _open_recommender(self) -> None:
         from ffm_gpu.backends.cpu import CpuBackend
@@ -137,7 +131,7 @@ class Scorer:
         self._inputs = RecommenderInputs(self._retriever)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy opens the path again, so a worker process shares the file too."""
+        """Pickle as the path, so that a worker process shares the file too."""
         return Scorer, (self.path,)
 
     def __repr__(self) -> str:
@@ -289,7 +283,7 @@ class Scorer:
         return float(row.per_row["offset"][0])
 
     def _read_ids(self, row: Any, source: str) -> EncodedRow:
-        """A row for a file with no encoder. `source` is what error messages call it."""
+        """Read a row for a file with no encoder. `source` is what error messages call it."""
         if type(row) is not list:  # The usual row skips these tests.
             if isinstance(row, Mapping) or hasattr(row, "columns"):
                 self._refuse_raw_values(source)
@@ -313,19 +307,21 @@ class Scorer:
         if self._inputs and self._inputs.has_combinations:
             check_ids(self._state, context, "context")
             candidates = self._inputs.add_combinations(context, candidates)
-        state = self._state_with_own_ids
-        scores = score_on_cpu(state, self._server, context, candidates, catalogues=self._catalogues)
+        scores = score_on_cpu(self._state_with_own_ids, self._server, context, candidates)
         if not np.isfinite(scores).all():
             self._check_weights()
         return add_offset(self._state, scores, data, self._offset_column)
 
     @cached_property
     def _state_with_own_ids(self) -> State:
-        """For many rows, a table is built from the ids, which must be sound and stay so."""
+        """The state with a checked copy of the vocabulary.
+
+        For many rows, a table is built from the ids, which must be sound and stay so.
+        """
         return replace(self._state, vocabulary=self._model.copy_vocabulary())
 
     def _check_weights(self) -> None:
-        """A score that is not finite comes from huge values, unless the file is to blame."""
+        """Raise if the file has weights that are not finite. Huge values also give such scores."""
         if not self._has_sound_weights:
             self._model.check_weights()
             self._has_sound_weights = True

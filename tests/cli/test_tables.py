@@ -131,7 +131,7 @@ def test_every_row_gets_a_prediction(run, capsys):
 
 
 def test_streams_many_files(run, estimator, monkeypatch):
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
     FRAME.to_parquet("b.parquet")
     flags = "--max-data-memory 64K"
     run(f"train {flags} --label clicked -p b.parquet train.csv b.parquet model")
@@ -172,8 +172,8 @@ def test_a_model_remembers_a_file_without_a_header(run, estimator, flags, delimi
 
 
 def test_writes_ids_beside_the_predictions(run, capsys, estimator, monkeypatch):
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_TEXT_CHUNK", 1000)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_TEXT_CHUNK", 1000)
     estimator.save("model")
     ids = pd.DataFrame({"id": [f"00{10**19 + n}" for n in range(len(X))], "note": ' a,"b"'})
     X.join(ids).rename(columns=str.upper).to_csv("test.csv", index=False)
@@ -214,7 +214,6 @@ def test_draws_the_learning_curve(run):
         ("a,0\nb,1\nc,0\n", "train --label 0 bad.csv model", "seems to have no header"),
         ("a,0\n", "train --label y --columns a,b,y bad.csv model", "2 columns, but 3 are named"),
         ("a,0\n", "train --no-header bad.csv model", "--no-header is for tables"),
-        ("a,y\nb,0\nc,1\nc,1\nTotal,2\n", "train --label y bad.csv model", "row of totals"),
         ("a,y\nb,0\nc,1\nTotal: 2\n", "train --label y bad.csv model", "row of totals"),
         ("a,y\nkg,0/1\n2,0\n3,1\n", "train --label y bad.csv model", "row of units"),
         ("a,y\n" + "b,0\n" * 9999 + "é,1,1\n", "train --label y bad.csv model", "not utf-8"),

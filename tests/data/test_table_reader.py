@@ -7,11 +7,12 @@ from threading import Thread
 
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import orc, parquet
 
 from ffm_gpu import DataError, Files
+from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.table import CellError
-from ffm_gpu.data.table_files import TableFiles, drop_empty_rows, read_table
+from ffm_gpu.data.table_reader import TableFiles, drop_empty_rows, read_table
 
 N_ROWS = 2000
 COLUMNS = {"n": [*map(str, range(N_ROWS))], "note": ["é,\nb", '12" c'] * (N_ROWS // 2)}
@@ -22,8 +23,8 @@ TEXT = "n,note\n" + "".join(LINES)
 @pytest.fixture(autouse=True)
 def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_BLOCK", 1)
-    monkeypatch.setattr("ffm_gpu.data.table_files._SMALLEST_TEXT_CHUNK", 1024)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("ffm_gpu.data.table_reader._SMALLEST_TEXT_CHUNK", 1024)
 
 
 def stream(paths, **options):
@@ -115,6 +116,83 @@ def test_passes_over_a_pipe_do_not_disturb_each_other():
     firsts, seconds = zip(*zip(tables.scan(), tables.scan(), strict=True), strict=True)
     assert len(firsts) > 1
     assert gather(firsts) == gather(seconds) == gather([read_table("a.csv")])
+
+
+def read_report(end, n_rows=3, needs_label=True):
+    """How many rows are read, and the numbers of those that are left out."""
+    Path("a.csv").write_text("shop,day,sales\n" + "north,Mon,1\n" * n_rows + end)
+    expected = Expected("sales", needs_label=needs_label)
+    tables = TableFiles(Files("a.csv", max_data_memory="64K"), expected)
+    return sum(t.n_rows for t in map(drop_empty_rows, tables)), sorted(p[1] for p in tables.totals)
+
+
+@pytest.mark.parametrize(
+    ("end", "numbers"),
+    [
+        ("Total,all,3", [5]),
+        (",Summe,3\n", [5]),
+        ("Total: web,--,1\nTotal: shops,--,2\n", [5, 6]),
+        ("Subtotal north,,3\n,,\nAccount total,,3\n,,\n", [5, 7]),
+    ],
+)
+def test_totals_are_left_out_of_training_but_not_of_scoring(end, numbers):
+    assert read_report(end) == (3, numbers)
+    assert read_report(end, needs_label=False) == (3 + len(numbers), [])
+
+
+def test_totals_are_found_wherever_a_chunk_ends():
+    end = "".join(f"Total part {n},,{n}\n" for n in range(9))
+    for n_rows in range(160, 180):
+        assert read_report(end, n_rows) == (n_rows, [*range(n_rows + 2, n_rows + 11)])
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "Total Sports,Mon,3\n",
+        "south,,1\nTotal Sports,,3\n",
+        "Total,Mon,3\nTotal,Tue,3\n",
+        "Total,Mon,3\nsouth,Tue,3\n",
+        "Summerfield,,3\n",
+    ],
+)
+def test_data_with_such_a_word_stay(end):
+    assert read_report(end) == (3 + end.count("\n"), [])
+
+
+def test_a_stripe_of_orc_is_never_held_whole():
+    table = pa.table({"n": pa.chunked_array([pa.repeat(7, 2**20)] * 16)})
+    orc.write_table(table, "part-0", compression="zstd")
+    assert orc.ORCFile("part-0").nstripes == 1
+    before = pa.total_allocated_bytes()
+    blocks = [(t.n_rows, pa.total_allocated_bytes() - before) for t in stream("part-0").scan()]
+    sizes, held = zip(*blocks, strict=True)
+    assert sum(sizes) == len(table)
+    assert max(held) < table.nbytes / 4
+
+
+def test_orc_keeps_its_types_and_may_have_no_rows():
+    table = pa.table({"id": [2**62 + 1, None], "tags": [["a"], []], "price": [0.5, 2.0]})
+    Path("log").mkdir()
+    orc.write_table(table[:0], "log/0.orc")
+    orc.write_table(table, "log/1.orc")
+    assert gather([read_table("log")]) == table.to_pydict()
+
+
+def test_text_may_start_as_orc_does():
+    Path("a.csv").write_text("ORCID,y\n1,0\n")
+    assert gather(stream("a.csv")) == {"ORCID": ["1"], "y": ["0"]}
+
+
+def test_orc_that_is_cut_short_or_packed_is_refused():
+    orc.write_table(pa.table(COLUMNS), "a.orc")
+    content = Path("a.orc").read_bytes()
+    Path("a.orc").write_bytes(content[:-100])
+    Path("a.orc.gz").write_bytes(gzip.compress(content))
+    with pytest.raises(DataError, match=r"a\.orc: .*pass a whole file"):
+        list(stream("a.orc"))
+    with pytest.raises(DataError, match=r"a\.orc\.gz is ORC, packed or in a pipe; pass the"):
+        list(stream("a.orc.gz"))
 
 
 def test_a_truncated_file_is_refused():

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.bounds import check_width, find_line_limit
+from ffm_gpu.data.budget import check_width, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, unpack
 from ffm_gpu.data.delimited import DelimitedText, find_totals
 from ffm_gpu.data.dialect import (
@@ -37,8 +37,11 @@ from ffm_gpu.utils.atomic import PathLike
 from ffm_gpu.utils.threads import count_threads
 
 _PARQUET_START = b"PAR1\x15"
+_ORC_START = re.compile(rb"ORC[^\0]*\0")  # Text may start with these letters, but has no zero.
+_Format = Literal["parquet", "packed parquet", "orc", "json", "text"]
 
 _SMALLEST_BLOCK = 2**20  # Each column of a block has a fixed cost in time.
+_SMALLEST_ORC_BLOCK = 2**24  # Smaller batches pile up, as Arrow decodes them too quickly.
 _CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in Arrow.
 _CHUNKS_PER_BUDGET, _SMALLEST_TEXT_CHUNK, _LARGEST_TEXT_CHUNK = 64, 2**17, 2**23
 _CHUNKS_PER_THREAD, _MOST_THREADS = 32, 16  # A thread's text and cells take a tenth of its share.
@@ -81,7 +84,7 @@ def _find_common_type(kinds: set[pa.DataType]) -> pa.DataType:
 
 
 class TableFiles:
-    """The rows of Parquet, JSON Lines or delimited text, as each file's first bytes show.
+    """The rows of Parquet, ORC, JSON Lines or delimited text, as each file's first bytes show.
 
     Iterating gives them in blocks, any number of times, unless they are needed only `once`. Files
     that fit the budget are read only once, and are one block if their columns agree.
@@ -93,7 +96,7 @@ class TableFiles:
     text_format : TextFormat
         What a model should remember of the files that have been read.
     totals : set of Place
-        The last rows that seem to hold totals.
+        The rows of totals that were left out, as they are where the label is needed.
     """
 
     def __init__(self, files: Files, expected: Expected | None = None, once: bool = False) -> None:
@@ -131,12 +134,12 @@ class TableFiles:
         yield from self._held
 
     def scan(self) -> Iterator[Table]:
-        """One pass that keeps nothing. It gives at least one block, which may have no rows."""
+        """Read the files once and keep nothing. There is at least one block, maybe of no rows."""
         yield from _regroup(self._read_all(), self._block_bytes)
         pa.default_memory_pool().release_unused()
 
     def _read_all(self) -> Iterator[Table]:
-        """All files spell their names as they are expected, or else as the first file does."""
+        """Read each file in turn, with names spelt as expected, or else as in the first file."""
         files, names, empty, n_rows = self._files, self.expected.names, None, 0
         tables: Iterable[Table]
         if files.lazy_table is None:
@@ -166,6 +169,8 @@ class TableFiles:
             file_format = self._detect_format(source)
             if file_format.endswith("parquet"):
                 tables = self._read_parquet(source, is_packed=file_format != "parquet")
+            elif file_format == "orc":
+                tables = self._read_orc(source)
             elif file_format == "json":
                 tables = self._open_json(source).read(
                     self._json_keys, self._block_bytes // _CELL_BYTES
@@ -175,17 +180,21 @@ class TableFiles:
             for table in tables:
                 yield _add_partitions(table, partitions)
 
-    def _detect_format(self, source: str) -> Literal["parquet", "packed parquet", "json", "text"]:
-        """A name such as part.parquet.gz often has the ending of its pages, and is not packed."""
+    def _detect_format(self, source: str) -> _Format:
+        """Tell the format by the first bytes, since a part.parquet.gz is often not packed."""
         with self._open(source) as file:
             start = file.peek()
         if start.startswith(_PARQUET_START) or (start and is_named_parquet(source)):
             return "parquet"
+        if _ORC_START.match(start) and source not in self._pipes:
+            return "orc"
         if is_compressed(source):
             with self._unpack(source) as file:
                 start = file.peek()
             if start.startswith(_PARQUET_START):
                 return "packed parquet"
+        if _ORC_START.match(start):  # Arrow's threads would read it through Python, and may hang.
+            raise DataError(f"{source} is ORC, packed or in a pipe; pass the .orc file itself.")
         text = start.decode(find_encoding(start, self._files.encoding), errors="ignore")
         return "json" if is_json(text) else "text"
 
@@ -215,20 +224,28 @@ class TableFiles:
         if self.text_format == TextFormat():
             delimiter = None if dialect.delimiter in USUAL_DELIMITERS else dialect.delimiter
             self.text_format = TextFormat(None if dialect.has_header else dialect.names, delimiter)
-        last = None
-        for table in DelimitedText(source, open_file, dialect, self._chunk_bytes, self._n_threads):
-            if last is None or not last.n_rows:
-                last = table
-                if dialect.has_units and table.n_rows:
-                    last = table.with_note(0, "That looks like a row of units, so delete it.")
-            elif table.n_rows:
-                yield last
-                last = table
-        assert last is not None
-        if (row := find_totals(last)) is not None:
-            last = last.with_note(row, "That looks like a row of totals, so delete it.")
-            self.totals.add(last.locate(row))
-        yield last
+        tables = DelimitedText(source, open_file, dialect, self._chunk_bytes, self._n_threads)
+        tail = deque[Table]()  # Totals may lie on both sides of the last chunk's start.
+        for table in tables:
+            if not table.n_rows:
+                continue
+            if dialect.has_units and not tail:
+                table = table.with_note(0, "That looks like a row of units, so delete it.")
+            tail.append(table)
+            if len(tail) > 2:
+                yield tail.popleft()
+        yield self._handle_totals(Table.join(tail)) if tail else table
+
+    def _handle_totals(self, table: Table) -> Table:
+        """Leave totals out of the rows to train on. Scoring keeps them, to give a line a row."""
+        rows = find_totals(table)
+        if not self.expected.needs_label:
+            for row in rows:
+                table = table.with_note(row, "That looks like a row of totals, so delete it.")
+            return table
+        note = "That looks like a row of totals, so it is left out; if it is data, move it up."
+        self.totals.update(table.locate(row)._replace(note=note) for row in rows)
+        return table.select(~np.isin(np.arange(table.n_rows), rows)).in_arrow()
 
     def _read_parquet(self, source: str, is_packed: bool) -> Iterator[Table]:
         from pyarrow import parquet
@@ -248,6 +265,20 @@ class TableFiles:
             size = _count_batch_rows(file.schema_arrow, self._block_bytes)
             batches = file.iter_batches(size, use_threads=use_threads)
             yield from _read_batches(batches, file.schema_arrow, source)
+
+    def _read_orc(self, source: str) -> Iterator[Table]:
+        from pyarrow import dataset  # `pyarrow.orc` would hold a whole stripe, which may be huge.
+
+        with pa.OSFile(os.fsencode(source)) as stream:
+            file = dataset.OrcFileFormat().make_fragment(stream)
+            schema = file.physical_schema
+            check_width(source, len(schema))
+            size = _count_batch_rows(schema, max(self._block_bytes, _SMALLEST_ORC_BLOCK))
+            # With threads, Arrow would read ahead without a limit.
+            batches = file.to_batches(
+                batch_size=size, batch_readahead=1, fragment_readahead=1, use_threads=False
+            )
+            yield from _read_batches(batches, schema, source)
 
     def _unpack(self, source: str) -> io.BufferedReader:
         return unpack(self._open(source), source)
@@ -349,7 +380,7 @@ def _count_batch_rows(schema: Any, block_bytes: int) -> int:
 
 
 def _read_batches(batches: Iterable[Any], schema: pa.Schema, source: str) -> Iterator[Table]:
-    """At least one table. A data frame's unnamed index is left out."""
+    """Turn Arrow's batches into at least one table, less a data frame's unnamed index."""
     index = (schema.pandas_metadata or {}).get("index_columns", [])
     unnamed, n_rows = [name for name in index if str(name).startswith("__index_level_")], 0
     for batch in batches:
@@ -360,7 +391,10 @@ def _read_batches(batches: Iterable[Any], schema: pa.Schema, source: str) -> Ite
 
 
 def _add_partitions(table: Table, partitions: dict[str, str]) -> Table:
-    """A file's own column counts before a folder's. Integers are typed, as in Arrow and Spark."""
+    """Add the columns that folders such as day=3 give, unless the file has its own.
+
+    Integers are typed, as in Arrow and Spark.
+    """
     if not partitions:
         return table
     columns, own = dict(table.columns), {name.casefold() for name in table.columns}
