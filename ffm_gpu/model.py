@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from weakref import ref
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from ffm_gpu.losses import LossName, SoftmaxLoss
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.optimizers import OptimizerName
 from ffm_gpu.params import DEFAULT_N_FACTORS, MAX_FEATURES, Settings, Stopping, check_integer
+from ffm_gpu.scoring.catalogues import Catalogues
 from ffm_gpu.scoring.datasets import score_block
 from ffm_gpu.state import Epoch, State, check_memory
 from ffm_gpu.training import growth
@@ -120,6 +122,8 @@ class FFM:
     state: State
     backend: Backend
     device_options: DeviceOptions
+    # What `rank` has prepared, with the state and the epoch that it holds for.
+    _prepared: tuple[Catalogues, "ref[State]", int] | None = None
 
     def __init__(
         self,
@@ -360,8 +364,12 @@ class FFM:
         from ffm_gpu.scoring.ranking import rank  # The CPU kernels are slow to import.
 
         self.require_weights()
+        state, kept = self.state, self._prepared
+        if kept is None or kept[1]() is not state or kept[2] != state.n_epochs:
+            catalogues = Catalogues(state.weights.table.__getitem__)
+            kept = self._prepared = catalogues, ref(state), state.n_epochs
         with self.backend.activate():
-            return rank(self.state, self.backend, context, candidates, top_k, offset, label)
+            return rank(state, self.backend, context, candidates, top_k, offset, label, kept[0])
 
     def train_step(self, data: Dataset) -> float:
         """Take one step on all these rows, and return their mean loss before it.
@@ -370,6 +378,7 @@ class FFM:
         """
         self.require_weights()
         with self.backend.activate():
+            self._prepared = None
             loss = take_step(self.state, self.backend, check_dataset(self._check_rows(data)))
             growth.note_step(self.state, data)
             return loss
@@ -456,7 +465,10 @@ class FFM:
         options = replace(options, callbacks=(adopt, *options.callbacks))
         with self.backend.activate():
             state = growth.grow(self.state, self.backend, train, options)
-            fit(state, self.backend, train, valid, options)
+            try:
+                fit(state, self.backend, train, valid, options)
+            finally:
+                self._prepared = None  # A callback may have ranked with other weights.
             self.backend.synchronize()
 
     def partial_fit(
@@ -487,6 +499,7 @@ class FFM:
         parts = {"bias": bias, "linear": linear, "factors": factors}
         with self.backend.activate():
             given = {name: part for name, part in parts.items() if part is not None}
+            self._prepared = None
             self.state.set_weights(given, self.backend)
             self.backend.synchronize()
 

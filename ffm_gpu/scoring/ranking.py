@@ -17,6 +17,7 @@ from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.data.vocabulary import IdIndex
 from ffm_gpu.errors import DataError
 from ffm_gpu.params import check_integer
+from ffm_gpu.scoring.catalogues import Catalogue, Catalogues
 from ffm_gpu.scoring.datasets import (
     check_offset,
     check_range,
@@ -156,6 +157,7 @@ def rank(
     top_k: int | None,
     offset: Any,
     label: Any,
+    catalogues: Catalogues,
 ) -> Ranking:
     """`FFM.rank`, in the backend's context."""
     for rows in (context, given):
@@ -164,7 +166,7 @@ def rank(
     candidates = Candidates.of(given, context)
     if backend.device == "cpu":
         server = open_server(state)
-        scores = score_on_cpu(state, server, context, candidates, backend.n_threads)
+        scores = score_on_cpu(state, server, context, candidates, backend.n_threads, catalogues)
     else:
         scores = _score_joined_rows(state, backend, context, candidates)
     scores = add_offset(state, scores, candidates.data.with_offset(offset))
@@ -228,13 +230,27 @@ def score_on_cpu(
     context: EncodedRow,
     candidates: Candidates,
     n_threads: int = 1,
+    catalogues: Catalogues | None = None,
 ) -> Array:
-    """Score the context joined to each candidate. With one score, its own pairs are summed once."""
+    """Compute the own pairs of the context and of a catalogue once, unless there are classes."""
     if (n_scores := state.n_scores) > 1 and context.n_entries:
         blocks = map(Candidates, _join_in_blocks(state, np, context, candidates))
         parts = [score_on_cpu(state, server, NO_ENTRIES, block, n_threads) for block in blocks]
         return np.concatenate([np.empty((0, n_scores)), *parts])
     check_ids(state, context, "context")
+    is_unusual = state.scores_unknown_fields or state.normalizes_pairs_twice
+    if catalogues and context.n_entries and not is_unusual:
+        read_records, data = catalogues.read_records, candidates.data
+
+        def prepare() -> Catalogue | None:
+            alone = score_on_cpu(state, server, NO_ENTRIES, candidates, n_threads)
+            return Catalogue.of(state, read_records, _to_own_ids(state, data.rows), alone)
+
+        if catalogue := catalogues.find(data, prepare):
+            scores = catalogue.score(state, read_records, _to_own_ids(state, to_rows(context)))
+            if scores is not None:
+                return scores
+
     (data, first_field), layout, known = candidates, state.weights.layout, state.vocabulary
     rows = data.rows.moved(np) if on_gpu(data.rows.features) else data.rows
     features, fields = rows.features, rows.fields
@@ -263,6 +279,14 @@ def score_row_on_cpu(state: State, server: Server, row: EncodedRow) -> Array:
         features = features.astype(np.int32)
     rows = Rows(features, values, offsets, fields.astype(np.int32), longest=row.n_entries)
     return score_on_cpu(state, server, NO_ENTRIES, Candidates(Dataset(rows)))[0]
+
+
+def _to_own_ids(state: State, rows: Rows) -> Rows:
+    """In the sparse layout, on the host. A plain FM has all entries in one field."""
+    offsets, fields, features, values = rows.moved(np).entries()
+    if known := state.vocabulary:
+        fields, features = _number(known.fields, fields, 1), _number(known.features, features, 1)
+    return Rows(features, values, offsets, fields * state.weights.layout.field_aware)
 
 
 def _number(index: IdIndex, ids: Array, n_threads: int) -> Array:

@@ -17,6 +17,7 @@ from ffm_gpu.formats.model_file import Attachment, map_model
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.pipelines.pipeline import Pipeline
+from ffm_gpu.scoring.catalogues import Catalogues
 from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.scoring.ranking import (
     NO_ENTRIES,
@@ -85,6 +86,7 @@ class Scorer:
         self._field_map: FieldMap | None = None  # if it takes sparse matrices
         self._shift = 0.0  # corrects logits for negative sampling
         self._has_sound_weights = False
+        self._catalogues = Catalogues(self._model.read_records)
         self._has_offset = self._state.has_offset
         self._offset_column: str | None = None
         self.training_info = self._state.training_info
@@ -307,7 +309,8 @@ class Scorer:
         if self._inputs and self._inputs.has_combinations:
             check_ids(self._state, context, "context")
             candidates = self._inputs.add_combinations(context, candidates)
-        scores = score_on_cpu(self._state_with_own_ids, self._server, context, candidates)
+        state = self._state_with_own_ids
+        scores = score_on_cpu(state, self._server, context, candidates, catalogues=self._catalogues)
         if not np.isfinite(scores).all():
             self._check_weights()
         return add_offset(self._state, scores, data, self._offset_column)

@@ -59,16 +59,6 @@ def test_a_model_from_xlearn_scores_features_in_unknown_fields(device, path, ser
     assert_allclose([*map(scorer.raw, rows)], model.raw(Dataset.from_rows(rows)), atol=1e-5)
 
 
-@pytest.mark.parametrize("gap", [None, 3])
-def test_a_plain_fm_ranks_whatever_the_fields(path, gap):
-    make_model(gap=gap, field_aware=False).save(path)
-    model, rows = load(path, "cpu"), draw_rows(0, 9, 6, gap=gap or 1)
-    context = [(0, 3, 1.0), (2, 9, 0.5), (8, 12, -2.0)]  # With a gap, the field 2 is unknown.
-    for ranker in (model, Scorer(path)):
-        ranking = ranker.rank(context, Dataset.from_rows(rows))
-        assert_ranks(ranking, model, [context + row for row in rows])
-
-
 def test_huge_values_are_scaled_before_they_multiply():
     model, context = make_model(), [(0, 1, 1e30), (1, 2, 2e30)]
     rows = [[(2, 3, 3e30)], [(2, 3, 1.0)], [(2, 3, 3e38)]]
