@@ -32,7 +32,7 @@ from ffm_gpu.state import Epoch, State, check_memory
 from ffm_gpu.training import growth
 from ffm_gpu.training.callbacks import EpochFunction, OnStart, make_callbacks
 from ffm_gpu.training.checkpoint import make_checkpoint_file
-from ffm_gpu.training.fit import FitOptions, fit, take_step
+from ffm_gpu.training.fit import FitOptions, fit, grow_state, take_step
 from ffm_gpu.training.targets import count_classes
 from ffm_gpu.utils.arrays import Array, move, namespace, on_gpu
 from ffm_gpu.utils.atomic import PathLike
@@ -464,7 +464,7 @@ class FFM:
         adopt = OnStart(partial(setattr, self, "state"))
         options = replace(options, callbacks=(adopt, *options.callbacks))
         with self.backend.activate():
-            state = growth.grow(self.state, self.backend, train, options)
+            state = grow_state(self.state, self.backend, train, options)
             try:
                 fit(state, self.backend, train, valid, options)
             finally:

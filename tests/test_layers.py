@@ -19,7 +19,7 @@ LAYERS = [
     "recommending",
     "pipelines",
     "search",
-    "encoding",
+    "encoding estimator_params",
     "model",
     "training pickles",
     "formats scoring",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import claim_output, is_recommender
+from ffm_gpu.cli.paths import claim_output, is_recommender
 from ffm_gpu.estimators.loading import export_libffm, export_onnx, load, read_pipeline
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Precision

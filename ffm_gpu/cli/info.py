@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import (
+from ffm_gpu.cli.paths import (
     check_plot,
     expecting_text_to_score,
     is_recommender,

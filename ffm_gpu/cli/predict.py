@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import claim_output, expecting_text_to_score, open_files
 from ffm_gpu.cli.output import writing_table
+from ffm_gpu.cli.paths import claim_output, expecting_text_to_score, open_files
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.data.libffm import writing_numbers

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import claim_output, open_files
 from ffm_gpu.cli.output import writing_table
+from ffm_gpu.cli.paths import claim_output, open_files
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.estimators.loading import load
 from ffm_gpu.formats.detection import detect_writer
@@ -53,7 +53,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from ffm_gpu.recommending.estimator import FFMRecommender  # scikit-learn is slow to import.
-    from ffm_gpu.recommending.inputs import open_table
+    from ffm_gpu.recommending.id_tables import open_table
 
     # Refuse what should not wait for training.
     check_integer("--top", options.top)

@@ -11,8 +11,9 @@ from threading import Event
 from typing import Any, NamedTuple
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import check_plot, claim_output, expecting_text, open_files, save_plot
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
+from ffm_gpu.cli.folds import FileRows, TextRows
+from ffm_gpu.cli.paths import check_plot, claim_output, expecting_text, open_files, save_plot
 from ffm_gpu.cli.reports import (
     LossTable,
     TrialTable,
@@ -22,18 +23,17 @@ from ffm_gpu.cli.reports import (
     print_start,
     print_stop,
 )
-from ffm_gpu.cli.rows import FileRows, TextRows
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.files import Files
 from ffm_gpu.errors import SettingError
+from ffm_gpu.estimator_params import Params, pick_roles
 from ffm_gpu.estimators.loading import read_pipeline
 from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
 from ffm_gpu.params import Settings, Stopping, check_integer, is_auto
-from ffm_gpu.pipelines.fitting import FitCall
-from ffm_gpu.pipelines.params import Params, pick_roles
+from ffm_gpu.pipelines.fit_pipeline import FitCall
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.training.callbacks import deferring_interrupts
 from ffm_gpu.training.checkpoint import CheckpointFile, make_checkpoint_file, read_checkpoint
@@ -318,7 +318,7 @@ def _open_text(
 def _open_table(
     options: Namespace, train: Files, valid: Files | None, earlier: Pipeline | None
 ) -> FileRows:
-    from ffm_gpu.pipelines.inputs import LabelledTables, with_offset
+    from ffm_gpu.pipelines.source import LabelledTables, with_offset
 
     label = earlier.label if earlier and not options.label else options.label
     weight = getattr(options, "weight", None)

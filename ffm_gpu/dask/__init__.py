@@ -25,6 +25,6 @@ except ImportError as error:
     raise ImportError("ffm_gpu.dask needs Dask; install ffm_gpu with the extra dask.") from error
 
 from ffm_gpu.dask.api import fit, load, partial_fit, predict
-from ffm_gpu.dask.model import ShardedFFM
+from ffm_gpu.dask.sharded_ffm import ShardedFFM
 
 __all__ = ["ShardedFFM", "fit", "load", "partial_fit", "predict"]

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from distributed import Client
 
-from ffm_gpu.dask.data import FrameReader, is_frame
 from ffm_gpu.dask.group import WorkerGroup
-from ffm_gpu.dask.model import ShardedFFM, mirroring, shard_model
+from ffm_gpu.dask.partitions import FrameReader, is_frame
+from ffm_gpu.dask.sharded_ffm import ShardedFFM, mirroring, shard_model
 from ffm_gpu.dask.sharding import view_weights
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.errors import DataError, ModelFileError, SettingError

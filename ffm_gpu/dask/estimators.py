@@ -17,8 +17,8 @@ from dask.dataframe.dispatch import concat
 from dask.sizeof import sizeof
 from distributed import Client
 
-from ffm_gpu.dask.data import FrameReader, Partitions, is_frame
-from ffm_gpu.dask.model import ONLY_TWO_CLASSES, ShardedFFM, mirroring, shard_model
+from ffm_gpu.dask.partitions import FrameReader, Partitions, is_frame
+from ffm_gpu.dask.sharded_ffm import ONLY_TWO_CLASSES, ShardedFFM, mirroring, shard_model
 from ffm_gpu.data.blocks import pop_each
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
@@ -29,16 +29,16 @@ from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import DataError, SettingError, WorkerError
 from ffm_gpu.estimators.sklearn import FFMEstimator
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.fitting import FitCall
-from ffm_gpu.pipelines.inputs import (
+from ffm_gpu.pipelines.fit_pipeline import FitCall
+from ffm_gpu.pipelines.offsets import check_for_files, choose_offset
+from ffm_gpu.pipelines.pipeline import Pipeline
+from ffm_gpu.pipelines.source import (
     LabelledTables,
     Samples,
     read_eval_set,
     read_training_rows,
     with_offset,
 )
-from ffm_gpu.pipelines.offsets import check_for_files, choose_offset
-from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.training.callbacks import deferring_interrupts, make_callbacks
 from ffm_gpu.training.checkpoint import make_checkpoint_file
 

@@ -18,15 +18,15 @@ from ffm_gpu.data.files import as_files
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.encoding.summary import Summary
+from ffm_gpu.estimator_params import ClassifierParams, CommonParams, Params, RegressorParams
 from ffm_gpu.explaining.importance import share_among_columns
 from ffm_gpu.formats.model_file import FORMAT_VERSION, Attachment, Precision
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines import effects, inputs
-from ffm_gpu.pipelines.fitting import FitCall, fit_pipeline
-from ffm_gpu.pipelines.params import ClassifierParams, CommonParams, Params, RegressorParams
+from ffm_gpu.pipelines import effects, source
+from ffm_gpu.pipelines.fit_pipeline import FitCall, fit_pipeline
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.pipelines.tables import TableRows
+from ffm_gpu.pipelines.table_rows import TableRows
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
 from ffm_gpu.training.checkpoint import make_checkpoint_file
@@ -79,8 +79,8 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
 
         Ctrl-C during an epoch leaves the estimator fitted, with the best weights so far.
         """
-        train = inputs.read_training_rows(X, y, sample_weight, self.roles, offset)
-        valid = None if eval_set is None else inputs.read_eval_set(eval_set, train)
+        train = source.read_training_rows(X, y, sample_weight, self.roles, offset)
+        valid = None if eval_set is None else source.read_eval_set(eval_set, train)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         return self.run_fit(train, valid, replace(self.plan_fit(), checkpoint=file))
 
@@ -120,8 +120,8 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         call = self.plan_partial_fit(classes)
         if call.earlier and call.earlier.encoder and not as_files(X):
             X = call.earlier.encoder.match(X, owner=type(self).__name__)
-        train = inputs.read_training_rows(X, y, sample_weight, self.roles, offset)
-        valid = None if eval_set is None else inputs.read_eval_set(eval_set, train)
+        train = source.read_training_rows(X, y, sample_weight, self.roles, offset)
+        valid = None if eval_set is None else source.read_eval_set(eval_set, train)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         return self.run_fit(train, valid, replace(call, checkpoint=file, check_labels=check_labels))
 
@@ -135,10 +135,10 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         earlier: Pipeline | None = getattr(self, "pipeline_", None)
         known = earlier.classes if earlier else None
         call = self.plan_fit()
-        classes = inputs.read_classes(classes, call.loss.is_classification, known)
+        classes = source.read_classes(classes, call.loss.is_classification, known)
         return replace(call, earlier=earlier, default_epochs=1, classes=classes)
 
-    def run_fit(self, train: inputs.Samples, valid: inputs.Samples | None, call: FitCall) -> Self:
+    def run_fit(self, train: source.Samples, valid: source.Samples | None, call: FitCall) -> Self:
         """The estimator holds the new pipeline from the first step on, for callbacks to see."""
         undo = partial(setattr, self, "__dict__", dict(vars(self)))
         adopt = partial(setattr, self, "pipeline_")
@@ -166,8 +166,8 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         `groups` is a column's name, or an id for each row, such as its user's. It adds the
         "group_auc": the mean AUC within the groups, each weighted by its rows.
         """
-        samples = inputs.with_offset(inputs.read_rows(X, y, sample_weight, once=True), offset)
-        return inputs.evaluate(self.get_pipeline(), samples, groups)
+        samples = source.with_offset(source.read_rows(X, y, sample_weight, once=True), offset)
+        return source.evaluate(self.get_pipeline(), samples, groups)
 
     def summary(self, X: Any = None) -> Summary:
         """Each column's role, size and memory; and, given a table, its unseen values and drift."""

@@ -105,10 +105,10 @@ def plot_calibration(
 def _predict_labelled(pipeline: Pipeline, X: Any, y: Any, weights: Any, offset: Any) -> list[Array]:
     """The labels, predictions and weights of the rows that have a weight."""
     if pipeline.is_estimator and not isinstance(X, Dataset):
-        from ffm_gpu.pipelines import inputs  # An FFM alone needs no Arrow.
+        from ffm_gpu.pipelines import source  # An FFM alone needs no Arrow.
 
-        samples = inputs.with_offset(inputs.read_rows(X, y, weights, once=True), offset)
-        blocks = inputs.predict_blocks(pipeline, samples)
+        samples = source.with_offset(source.read_rows(X, y, weights, once=True), offset)
+        blocks = source.predict_blocks(pipeline, samples)
         columns = [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
     else:
         data = check_dataset(X).with_offset(offset).moved(np)

@@ -18,8 +18,10 @@ from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.losses import MAX_CLASSES, Loss
 from ffm_gpu.params import check_number
-from ffm_gpu.pipelines.pipeline import Classes
 from ffm_gpu.utils.arrays import Array, first, move, namespace
+
+Classes = tuple[Any, ...]
+"""The negative class, then the positive one; or several, sorted."""
 
 _TRUE_WORDS = {"true", "yes", "on", "positive", "pos", "1"}
 _FALSE_WORDS = {"false", "no", "off", "negative", "neg", "none", "0"}

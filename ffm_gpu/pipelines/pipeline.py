@@ -14,9 +14,9 @@ import numpy as np
 from ffm_gpu.data.dataset import Dataset, check_dataset, check_encoder
 from ffm_gpu.data.files import Files, TextFormat, as_files
 from ffm_gpu.errors import SettingError
+from ffm_gpu.estimator_params import Params
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.params import Params
 from ffm_gpu.scoring.inputs import check_offset, find_class
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
@@ -28,9 +28,7 @@ if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
     from ffm_gpu.encoding.sparse import FieldMap
     from ffm_gpu.encoding.summary import Summary
-
-Classes = tuple[Any, ...]
-"""The negative class, then the positive one; or several, sorted."""
+    from ffm_gpu.pipelines.labels import Classes
 
 
 class SearchResult(NamedTuple):
@@ -60,7 +58,7 @@ class Pipeline:
     model: FFM
     encoder: "Encoder | None" = None  # if it takes tables
     field_map: "FieldMap | None" = None  # if it takes sparse matrices
-    classes: Classes | None = None
+    classes: "Classes | None" = None
     label: str = "the label"
     params: Params = field(default_factory=Params)
     class_shares: Sequence[float] = ()  # of the rows that "balanced" class weights came from

@@ -17,7 +17,7 @@ from ffm_gpu.search.trials import Fit, SearchOptions, Trials
 from ffm_gpu.training.checkpoint import checksum, read_checkpoint, refuse_other_run
 
 if TYPE_CHECKING:
-    from ffm_gpu.pipelines.fitting import FitCall, FitRows
+    from ffm_gpu.pipelines.fit_pipeline import FitCall, FitRows
 
 _FEWEST_ROWS = 50  # that can be split
 _FEWEST_ROWS_BY_DEFAULT = 500  # On a hundred validation rows, few gains can be told from noise.

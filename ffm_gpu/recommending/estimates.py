@@ -9,8 +9,8 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from ffm_gpu.backends.base import Backend, Weights
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import add_rows, select_vectors
 from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides
-from ffm_gpu.recommending.vectors import add_rows, select_vectors
 from ffm_gpu.utils.arrays import Array, move, namespace
 
 _POWER_ITERATIONS, _REGRESSION_ITERATIONS = 3, 30

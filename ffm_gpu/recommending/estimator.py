@@ -12,7 +12,13 @@ from ffm_gpu.data.timeline import ROWS
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.pipeline import SearchResult
-from ffm_gpu.recommending.fitting import Fitted, RecommenderParams, check_params, fit, fit_more
+from ffm_gpu.recommending.fit_recommender import (
+    Fitted,
+    RecommenderParams,
+    check_params,
+    fit,
+    fit_more,
+)
 from ffm_gpu.recommending.retriever import Recommendations, Retriever
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move

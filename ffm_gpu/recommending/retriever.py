@@ -17,8 +17,9 @@ from ffm_gpu.encoding.lookup import ABSENT, group
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.model_file import Attachment
 from ffm_gpu.recommending.fold_in import FoldIn
-from ffm_gpu.recommending.inputs import open_ids, open_table, read_ids, split_lists
+from ffm_gpu.recommending.id_tables import open_ids, open_table, read_ids, split_lists
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import find_top, select_vectors, sum_vectors
 from ffm_gpu.recommending.sides import (
     ITEM,
     QUERY,
@@ -33,7 +34,6 @@ from ffm_gpu.recommending.sides import (
     take_known,
     unpack_rows,
 )
-from ffm_gpu.recommending.vectors import find_top, select_vectors, sum_vectors
 from ffm_gpu.state import State
 from ffm_gpu.utils.arrays import Array, move, namespace
 

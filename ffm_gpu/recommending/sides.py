@@ -18,7 +18,7 @@ from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.pipelines.labels import Labels
-from ffm_gpu.recommending.inputs import drop_flags, read_ids, split_lists
+from ffm_gpu.recommending.id_tables import drop_flags, read_ids, split_lists
 from ffm_gpu.utils.arrays import Array
 
 QUERY, ITEM = 0, 1

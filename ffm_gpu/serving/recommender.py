@@ -8,7 +8,7 @@ import numpy as np
 from ffm_gpu.backends.cpu.serving import EncodedRow
 from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.recommending.inputs import open_ids, open_table, read_ids
+from ffm_gpu.recommending.id_tables import open_ids, open_table, read_ids
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import join_rows
 from ffm_gpu.scoring.ranking import Candidates, check_one_row, to_encoded_row

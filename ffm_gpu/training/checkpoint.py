@@ -28,7 +28,7 @@ from ffm_gpu.formats.model_file import (
 from ffm_gpu.params import LIBFFM_L2, check_integer, check_number
 from ffm_gpu.scoring.inputs import prepare_rows, score_rows
 from ffm_gpu.state import Epoch, Origin, State
-from ffm_gpu.training.data import TrainingData
+from ffm_gpu.training.training_data import TrainingData
 from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.atomic import PathLike, check_room, check_writable, is_replaced
 

@@ -11,6 +11,7 @@ from ffm_gpu.backends.classes import list_records
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.timeline import HeldOut
+from ffm_gpu.data.vocabulary import Vocabulary
 from ffm_gpu.errors import DataError
 from ffm_gpu.losses import ScaledLoss
 from ffm_gpu.metrics import EvalMetric, Metric
@@ -19,13 +20,13 @@ from ffm_gpu.scoring.inputs import check_offset, score_block
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import Callback, CallbackList, deferring_interrupts
 from ffm_gpu.training.checkpoint import Checkpointer, CheckpointFile, Progress, name_refit_table
-from ffm_gpu.training.data import TrainingData, warn_of_long_fields
-from ffm_gpu.training.growth import Renumbering
+from ffm_gpu.training.growth import Growth, Renumbering, enlarge, has_grown_for, plan_growth
 from ffm_gpu.training.label_check import Measures, check_update
 from ffm_gpu.training.loaders import Loader
 from ffm_gpu.training.loop import Trainer
 from ffm_gpu.training.schedule import Schedule, Size, make_step_params, plan_schedule
 from ffm_gpu.training.targets import Baseline, LabelStats, choose_scale
+from ffm_gpu.training.training_data import TrainingData, warn_of_long_fields
 from ffm_gpu.utils.arrays import Array
 
 FEWEST_ROWS_TO_SPLIT = 50  # Of fewer, a tenth says nothing about when to stop.
@@ -51,7 +52,7 @@ class FitOptions:
     held_out: HeldOut | None = None  # the rows of `data` that `eval_set` was made from
     check_labels: bool | None = None  # of an update, whose rows are scored first; else None
     measures: Measures | None = None  # of an update whose caller has scored its rows
-    interrupt: Event = field(default_factory=Event)  # acts as Ctrl-C does
+    interrupt: Event | None = None  # Setting it acts as Ctrl-C does.
 
 
 class _Split(NamedTuple):
@@ -120,7 +121,7 @@ def fit(
     present = None if initial.is_fitted else find_present()
 
     # From here on the weights change.
-    with deferring_interrupts(options.interrupt):
+    with deferring_interrupts(interrupt := options.interrupt or Event()):
         progress = Progress()
         if checkpointer and resumes:
             progress = checkpointer.restore(initial, backend)
@@ -143,7 +144,7 @@ def fit(
         state.n_epochs += len(progress.history)
         state.record_history(progress.history, progress.best_epoch)
         callback = CallbackList(*options.callbacks)
-        trainer = replace(trainer, metric=metric, interrupt=options.interrupt)
+        trainer = replace(trainer, metric=metric, interrupt=interrupt)
         run = replace(
             trainer, state=state, progress=progress, callback=callback, checkpointer=checkpointer
         )
@@ -163,6 +164,38 @@ def fit(
             state.origin = None
         finally:
             callback.on_end()
+
+
+def grow_state(state: State, backend: Backend, data: RowSource, options: FitOptions) -> State:
+    """Give the state that a fit on `data` starts from: a copy, if features come or go."""
+    state, growth = plan_tables(state, data, backend.n_threads, options)
+    if growth is None:
+        return state
+    check_memory(backend, growth.layout, len(state.weights.tables), "The grown model")
+    return replace(state, weights=enlarge(state, backend, growth), vocabulary=growth.vocabulary)
+
+
+def plan_tables(
+    state: State, data: RowSource, n_threads: int, options: FitOptions
+) -> tuple[State, Growth | None]:
+    """Give the state to start from, and how its tables must grow, or None if they can stay.
+
+    A new feature starts at random, as in a new model. One of an encoder starts as its parent, or
+    else at zero. Either way its optimiser state is new.
+    """
+    forget_after = (options.settings or state.settings).forget_after if options.forgets else None
+    known = state.vocabulary
+    if known and known.last_rows is not None and not forget_after:
+        state = replace(state, vocabulary=Vocabulary(known.fields, known.features))
+    if not (options.grow or forget_after) or has_grown_for(state, options.checkpoint):
+        return state, None
+    renumbering = options.grow if isinstance(options.grow, Renumbering) else None
+    growth = plan_growth(state, data, n_threads, renumbering, forget_after)
+    if state.n_scores > 1:
+        growth = growth.for_classes(state.n_scores)
+    if growth.kept is None and growth.layout == state.weights.layout.whole:
+        return replace(state, vocabulary=growth.vocabulary), None
+    return state, growth
 
 
 def take_step(state: State, backend: Backend, data: Dataset) -> float:

@@ -4,7 +4,7 @@ Growing changes no old row's score.
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.vocabulary import IdIndex, Vocabulary
 from ffm_gpu.params import MAX_FEATURES, check_integer
-from ffm_gpu.state import State, check_memory
+from ffm_gpu.state import State
 from ffm_gpu.training.checkpoint import CheckpointFile, read_checkpoint
 from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.hashing import Purpose, derive_key, skip
-
-if TYPE_CHECKING:
-    from ffm_gpu.training.fit import FitOptions
 
 _VECTORS_PER_COPY = 2**20  # CuPy builds an index of 8 bytes for each.
 _ROWS_PER_STEP = 2**16  # whose last rows are noted at once
@@ -75,45 +72,13 @@ class Renumbering(NamedTuple):
         return self._replace(new_ids=places[self.new_ids], children=children, parents=parents)
 
 
-def grow(state: State, backend: Backend, data: RowSource, options: "FitOptions") -> State:
-    """The state that a fit on `data` starts from. It is a copy if features come or go."""
-    state, growth = plan_fit(state, data, backend.n_threads, options)
-    if growth is None:
-        return state
-    check_memory(backend, growth.layout, len(state.weights.tables), "The grown model")
-    return replace(state, weights=enlarge(state, backend, growth), vocabulary=growth.vocabulary)
-
-
 def has_grown_for(state: State, checkpoint: CheckpointFile | None) -> bool:
     """Whether the model is in the midst of this checkpoint's run, whose rows it has counted."""
     saved = read_checkpoint(checkpoint.path) if checkpoint and state.origin else None
     return saved is not None and saved.state.origin == state.origin
 
 
-def plan_fit(
-    state: State, data: RowSource, n_threads: int, options: "FitOptions"
-) -> tuple[State, Growth | None]:
-    """`state` and how it must grow; or, if its tables can stay, the state to use and None.
-
-    A new feature starts at random, as in a new model. One of an encoder starts as its parent, or
-    else at zero. Either way its optimiser state is new.
-    """
-    forget_after = (options.settings or state.settings).forget_after if options.forgets else None
-    known = state.vocabulary
-    if known and known.last_rows is not None and not forget_after:
-        state = replace(state, vocabulary=Vocabulary(known.fields, known.features))
-    if not (options.grow or forget_after) or has_grown_for(state, options.checkpoint):
-        return state, None
-    renumbering = options.grow if isinstance(options.grow, Renumbering) else None
-    growth = _plan_growth(state, data, n_threads, renumbering, forget_after)
-    if state.n_scores > 1:
-        growth = growth.for_classes(state.n_scores)
-    if growth.kept is None and growth.layout == state.weights.layout.whole:
-        return replace(state, vocabulary=growth.vocabulary), None
-    return state, growth
-
-
-def _plan_growth(
+def plan_growth(
     state: State,
     data: RowSource,
     n_threads: int,

@@ -12,7 +12,7 @@ from ffm_gpu.backends.cuda import CudaBackend
 from ffm_gpu.cli import check, main
 from ffm_gpu.data.disk_cache import DiskCache
 from ffm_gpu.scoring import ranking
-from ffm_gpu.training import growth, loop
+from ffm_gpu.training import fit, loop
 from ffm_gpu.training.checkpoint import CheckpointFile
 from ffm_gpu.utils import arrays
 from tests.emulator import cupy as emulated_cupy
@@ -81,7 +81,7 @@ def test_a_gpu_whose_deterministic_runs_differ_by_rounding_fails(emulated_gpu, m
     ("case", "owner", "name"),
     [
         ("streamed", DiskCache, "read"),
-        ("grown", growth, "enlarge"),
+        ("grown", fit, "enlarge"),
         ("resumed", CheckpointFile, "place"),
         ("cached", DiskCache, "upload"),
         ("classes", loop, "train_classes"),

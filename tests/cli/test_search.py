@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from ffm_gpu import DataError, Dataset, load, write_libffm
 from ffm_gpu.cli import main
-from ffm_gpu.cli.rows import Folds
+from ffm_gpu.cli.folds import Folds
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.timeline import Timeline
 from tests.search.test_search import draw_log

@@ -142,7 +142,7 @@ def test_callbacks_score_with_the_model_in_training_and_stop_it(client, monkeypa
         return seen
 
     data = draw_data("sparse", 100)
-    monkeypatch.setattr("ffm_gpu.dask.model._NUMBERS_PER_FETCH", 2**30 if gather else 2**12)
+    monkeypatch.setattr("ffm_gpu.dask.sharded_ffm._NUMBERS_PER_FETCH", 2**30 if gather else 2**12)
     seen = train(partial(sharded.partial_fit, client, gather=gather))
     assert len(seen) == 2
     assert_allclose(seen, train(FFM.partial_fit), atol=1e-5)

@@ -10,10 +10,9 @@ from ffm_gpu import FFM, Dataset, Files, OutOfMemoryError, backends, write_libff
 from ffm_gpu.backends.cuda import CudaBackend
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.disk_cache import DiskCache, slice_if_needed
-from ffm_gpu.training.data import TrainingData
-from ffm_gpu.training.fit import FitOptions
-from ffm_gpu.training.growth import grow
+from ffm_gpu.training.fit import FitOptions, grow_state
 from ffm_gpu.training.loaders import open_reader
+from ffm_gpu.training.training_data import TrainingData
 from ffm_gpu.utils.arrays import import_cupy
 from tests.emulator import cards
 from tests.samples import click_data
@@ -153,6 +152,8 @@ def test_new_fields_take_no_more_memory_than_the_grown_tables(new_cards, monkeyp
     model, pool = FFM(11, 1000, device="cuda"), new_cards[0].pool
     old, n_old_bytes = model.get_weights()["factors"], pool.used_bytes()
     pool.peak_bytes = 0
-    grown = grow(model.state, model.backend, Dataset.from_ids([range(12)]), FitOptions(grow=True))
+    grown = grow_state(
+        model.state, model.backend, Dataset.from_ids([range(12)]), FitOptions(grow=True)
+    )
     assert pool.peak_bytes - n_old_bytes < 1.1 * grown.weights.table.nbytes
     assert_array_equal(grown.get_weights()["factors"][:, :11], old)

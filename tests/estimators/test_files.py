@@ -12,7 +12,7 @@ from pyarrow import dataset
 
 from ffm_gpu import FFM, DataError, FFMClassifier, FFMRegressor, Files, Scorer
 from ffm_gpu.data.disk_cache import DiskCache
-from ffm_gpu.pipelines.inputs import LabelledTables
+from ffm_gpu.pipelines.source import LabelledTables
 from tests.tables import visits
 
 X, Y = visits(4000)

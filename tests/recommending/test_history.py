@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ffm_gpu import DataError, Scorer
-from ffm_gpu.recommending import fold_in, vectors
+from ffm_gpu.recommending import fold_in, products
 from tests.recommending.shop import LOG, USERS, draw_log, make, measure_own_shelf
 
 GUESTS = list("abcd")
@@ -62,7 +62,7 @@ def test_a_history_adds_to_a_known_users_past():
 
 
 def test_an_answer_depends_on_no_other_user(model, monkeypatch):
-    monkeypatch.setattr(vectors, "_HOST_SCORES", 1)
+    monkeypatch.setattr(products, "_HOST_SCORES", 1)
     users, history = [*USERS["user_id"][:40], "a", "e", "a"], pd.concat([VISITS, draw_log(50, 1)])
     scores = model.recommend(users, history=pd.concat([history, history])).scores
     alone = model.recommend("a", history=VISITS[VISITS["user_id"] == "a"]).scores[0]

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ffm_gpu import load
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.rows import Rows
-from ffm_gpu.recommending import training, vectors
+from ffm_gpu.recommending import products, softmax
 from ffm_gpu.recommending.estimates import refit_columns
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.training.fit import FitOptions, Stopping
@@ -28,8 +28,8 @@ def test_a_step_follows_the_gradient_of_the_softmax():
     queries, candidates = sides.make_queries(users, None), sides.make_items()
 
     def measure_loss(with_penalty):
-        left = vectors.sum_vectors(table[:, 4:6], queries)
-        scores = left @ vectors.sum_vectors(table[:, :2], candidates).T
+        left = products.sum_vectors(table[:, 4:6], queries)
+        scores = left @ products.sum_vectors(table[:, :2], candidates).T
         scores += np.log(np.bincount(items, weights))
         own, lacks = scores[range(5), items], np.ones((3, 4))
         lacks[users, items] = 0
@@ -46,11 +46,11 @@ def test_a_step_follows_the_gradient_of_the_softmax():
             gradient[cell] += sign * measure_loss(True) / 2e-6
         table[cell] = before[cell]
     model.state.weights.state.clear()
-    data = training.TrainingSet(history, history, sides, 0)
-    training.train(model, data, FitOptions(Stopping(1)))
+    data = softmax.TrainingSet(history, history, sides, 0)
+    softmax.train(model, data, FitOptions(Stopping(1)))
     assert model.history[0].train_loss == pytest.approx(loss / 5)
     assert abs(gradient).max() > 0.1
-    step = training._RATE * gradient / np.sqrt(training._INITIAL_ACCUMULATOR + gradient**2)
+    step = softmax._RATE * gradient / np.sqrt(softmax._INITIAL_ACCUMULATOR + gradient**2)
     assert_allclose((before - table)[:, :8], step, atol=1e-7)
 
 
@@ -84,15 +84,15 @@ def test_every_device_trains_and_recommends_alike(device, tmp_path):
 @pytest.mark.parametrize("top_k", [3, 70, 200])
 def test_the_top_is_that_of_a_stable_sort(device, top_k, monkeypatch):
     for name in ("_HOST_SCORES", "_GPU_SCORES"):
-        monkeypatch.setattr(vectors, name, 1)
-    monkeypatch.setattr(vectors, "_MOST_TO_INSERT", 100)
+        monkeypatch.setattr(products, name, 1)
+    monkeypatch.setattr(products, "_MOST_TO_INSERT", 100)
     backend, rng = open_backend(device, 3), np.random.default_rng(0)
     queries, items = (rng.integers(-3, 4, size=(n, 3)).astype(backend.dtype) for n in (100, 150))
     is_excluded = rng.random((100, 150)) < np.linspace(0, 1, 100)[:, None]
     excluded = Rows(is_excluded.nonzero()[1], offsets=np.append(0, is_excluded.sum(1).cumsum()))
     with backend.activate():
         left, right = move(queries, backend.xp), move(items, backend.xp)
-        best, scores = vectors.find_top(backend, lambda i, j: left[i:j], right, excluded, top_k)
+        best, scores = products.find_top(backend, lambda i, j: left[i:j], right, excluded, top_k)
     expected = np.where(is_excluded, -np.inf, queries @ items.T)
     expected = np.pad(expected, ((0, 0), (0, 50)), constant_values=-np.inf)
     order = np.argsort(-expected, kind="stable")[:, :top_k]

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ffm_gpu import FFM, DataError, Dataset, SettingError, load, write_libffm
 from ffm_gpu.metrics import auc
 from ffm_gpu.params import Stopping
-from ffm_gpu.training.fit import FitOptions
-from ffm_gpu.training.growth import Renumbering, grow
+from ffm_gpu.training.fit import FitOptions, grow_state
+from ffm_gpu.training.growth import Renumbering
 from tests.samples import assert_same_weights, click_data, clicks
 
 
@@ -38,7 +38,7 @@ def test_the_optimiser_goes_on_as_if_the_room_had_been_there(device):
     grown, plain = (FFM(3, 12, learning_rate=0.2, device=device, random_state=0) for _ in range(2))
     for model in (grown, plain):
         model.fit(old, n_epochs=1)
-    grown.state = grow(grown.state, grown.backend, more, FitOptions(grow=True))
+    grown.state = grow_state(grown.state, grown.backend, more, FitOptions(grow=True))
     for model in (grown, plain):
         model.fit(old, n_epochs=1)
     assert (grown.n_fields, grown.n_features) == (4, 22)
@@ -59,7 +59,7 @@ def test_a_child_starts_as_its_parent(device):
     model.fit(data, n_epochs=1)
     before = model.raw(Dataset.from_ids([[1, 5, 9], [99, 5, 9]]))
     options = FitOptions(grow=Renumbering(2 * np.arange(12), np.array([3, 5]), np.array([2, 99])))
-    model.state = grow(model.state, model.backend, Dataset.from_ids([[5, 10, 18]]), options)
+    model.state = grow_state(model.state, model.backend, Dataset.from_ids([[5, 10, 18]]), options)
     assert_allclose(model.raw(Dataset.from_ids([[3, 10, 18], [5, 10, 18]])), before, atol=1e-6)
 
 
@@ -113,7 +113,7 @@ def test_forgotten_ids_are_ignored_and_may_come_back(device, is_sized, tmp_path)
     model, before = load(tmp_path / "model", device), model.raw(kept)
     assert model.n_features == 24
 
-    model.state = grow(model.state, model.backend, new, FitOptions())
+    model.state = grow_state(model.state, model.backend, new, FitOptions())
     assert model.n_features == 24
     assert_allclose(model.raw(kept), before, atol=1e-6)
     assert_allclose(model.raw(old), model.get_weights()["bias"], atol=1e-6)

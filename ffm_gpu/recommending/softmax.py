@@ -26,8 +26,8 @@ from ffm_gpu.model import FFM
 from ffm_gpu.optimizers import Update
 from ffm_gpu.recommending.estimates import fit_popularity, start_vectors
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import add_rows, limit_blas, select_vectors, sum_vectors
 from ffm_gpu.recommending.sides import ITEM, QUERY, Sides, renumber
-from ffm_gpu.recommending.vectors import add_rows, limit_blas, select_vectors, sum_vectors
 from ffm_gpu.state import check_memory
 from ffm_gpu.training.callbacks import CallbackList
 from ffm_gpu.training.fit import FitOptions

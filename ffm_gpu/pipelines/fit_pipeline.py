@@ -11,6 +11,7 @@ from ffm_gpu.data.copies import Copies
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.timeline import Timeline
+from ffm_gpu.estimator_params import Params
 from ffm_gpu.losses import Loss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
@@ -21,8 +22,7 @@ from ffm_gpu.pipelines.ordering import (
     hide_new_values,
     hold_out_latest,
 )
-from ffm_gpu.pipelines.params import Params
-from ffm_gpu.pipelines.pipeline import Classes, Pipeline
+from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.pipelines.searching import Search
 from ffm_gpu.search.samples import EncodedSample, Sample
 from ffm_gpu.search.trials import Trial
@@ -38,6 +38,7 @@ from ffm_gpu.utils.atomic import check_writable
 if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
     from ffm_gpu.encoding.new_values import NewValues
+    from ffm_gpu.pipelines.labels import Classes
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class FitCall:
     earlier: Pipeline | None = None  # to train on from
     default_epochs: int | None = None  # where `params` have no count; None stops early
     check_labels: bool = True  # against the predictions of any earlier model
-    classes: Classes | None = None  # for a first call whose rows may lack one
+    classes: "Classes | None" = None  # for a first call whose rows may lack one
     checkpoint: CheckpointFile | None = None
     on_start: Callable[[Pipeline], object] = lambda pipeline: None  # once all input is checked
     on_undo: Callable[[], object] = lambda: None  # See `Callback.on_undo`.

@@ -18,7 +18,7 @@ from ffm_gpu.data.timeline import ROWS, Timeline, number_blocks, select_rows
 from ffm_gpu.errors import DataError
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.params import check_integer
-from ffm_gpu.pipelines.fitting import EncodedRows, FitCall, fit_pipeline
+from ffm_gpu.pipelines.fit_pipeline import EncodedRows, FitCall, fit_pipeline
 from ffm_gpu.pipelines.ordering import check_encoded_time, find_encoded_timeline
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.utils.arrays import Array
@@ -26,7 +26,7 @@ from ffm_gpu.utils.hashing import Purpose, derive_key, mix
 
 if TYPE_CHECKING:
     from ffm_gpu.data.table import Table
-    from ffm_gpu.pipelines.inputs import LabelledTables
+    from ffm_gpu.pipelines.source import LabelledTables
 
 Measures = dict[str, float]
 
@@ -108,13 +108,13 @@ class FileRows:
     eval_set: "LabelledTables | None"
 
     def fit(self, call: FitCall) -> Pipeline:
-        from ffm_gpu.pipelines.tables import TableRows
+        from ffm_gpu.pipelines.table_rows import TableRows
 
         return fit_pipeline(partial(TableRows, self.train, self.eval_set), call)
 
     def cross_validate(self, call: FitCall, count: int) -> Iterator[Measures]:
-        from ffm_gpu.pipelines.inputs import evaluate
-        from ffm_gpu.pipelines.tables import TableRows
+        from ffm_gpu.pipelines.source import evaluate
+        from ffm_gpu.pipelines.table_rows import TableRows
 
         whole = TableRows(self.train, self.eval_set, call, _get_seed(call))
         folds = Folds(count, _get_seed(call), whole.copies, whole.place_all_rows())

@@ -16,19 +16,25 @@ from ffm_gpu.backends.rows import find_row_numbers
 from ffm_gpu.data.table import Table, describe_absence
 from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.errors import DataError, SettingError
+from ffm_gpu.estimator_params import Params
 from ffm_gpu.formats.model_file import place_state
 from ffm_gpu.model import FFM
 from ffm_gpu.params import Settings, Stopping, check_integer, check_number
-from ffm_gpu.pipelines.params import Params
 from ffm_gpu.pipelines.pipeline import SearchResult
 from ffm_gpu.recommending.estimates import refit_columns
-from ffm_gpu.recommending.inputs import find_separator, find_time, open_table, read_ids, read_times
+from ffm_gpu.recommending.id_tables import (
+    find_separator,
+    find_time,
+    open_table,
+    read_ids,
+    read_times,
+)
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import limit_blas
+from ffm_gpu.recommending.ranking_trials import Split, search
 from ffm_gpu.recommending.retriever import Retriever
-from ffm_gpu.recommending.searching import Split, search
 from ffm_gpu.recommending.sides import Side, Sides
-from ffm_gpu.recommending.training import TrainingSet, train
-from ffm_gpu.recommending.vectors import limit_blas
+from ffm_gpu.recommending.softmax import TrainingSet, train
 from ffm_gpu.search.samples import Candidate
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import State, check_memory

@@ -13,7 +13,7 @@ from ffm_gpu.model import FFM
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import Sides
-from ffm_gpu.recommending.training import NDCG, TrainingSet, train
+from ffm_gpu.recommending.softmax import NDCG, TrainingSet, train
 from ffm_gpu.search.samples import Candidate
 from ffm_gpu.search.trials import Fit, SearchOptions, Trial, Trials
 from ffm_gpu.training.fit import FitOptions

@@ -13,8 +13,8 @@ from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Backend, Weights, copy_table
 from ffm_gpu.backends.rows import PADDING, Rows
 from ffm_gpu.dask import jobs
-from ffm_gpu.dask.data import FrameReader, Partitions, RowSender, is_frame
 from ffm_gpu.dask.group import Handlers, WorkerGroup
+from ffm_gpu.dask.partitions import FrameReader, Partitions, RowSender, is_frame
 from ffm_gpu.dask.sharding import draw_weights, read_records, view_weights
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.errors import DataError, SettingError
@@ -24,7 +24,7 @@ from ffm_gpu.model import FFM
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training import growth
 from ffm_gpu.training.callbacks import CallbackList
-from ffm_gpu.training.fit import FitOptions
+from ffm_gpu.training.fit import FitOptions, plan_tables
 from ffm_gpu.utils.arrays import Array
 
 _NUMBERS_PER_FETCH = 2**25
@@ -125,7 +125,7 @@ class ShardedFFM(FFM):
         reading = self.device_options.n_jobs, self.settings.field_aware
         train = RowSender("data", data, *reading)
         valid = None if eval_set is None else RowSender("eval_set", eval_set, *reading)
-        job = jobs.FitJob.of(train.receiver, valid.receiver if valid else None, options)
+        job = jobs.make_fit_job(train.receiver, valid.receiver if valid else None, options)
         old_state, old_group = replace(self.state), self.group
         state, group = self._grow(train, options)
         if isinstance(data, Partitions):
@@ -176,7 +176,7 @@ class ShardedFFM(FFM):
     def _grow(self, data: RowSender, options: FitOptions) -> tuple[State, WorkerGroup]:
         """A larger model gets a group of its own, so that bad input leaves this one whole."""
         rows, group = cast(RowSource, data), self.group
-        state, plan = growth.plan_fit(replace(self.state), rows, self.backend.n_threads, options)
+        state, plan = plan_tables(replace(self.state), rows, self.backend.n_threads, options)
         if plan is None:
             return state, group
         weights = _view_grown(state, plan, self.backend)

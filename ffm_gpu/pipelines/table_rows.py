@@ -20,11 +20,22 @@ from ffm_gpu.encoding.growing import grow
 from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import SettingError
+from ffm_gpu.estimator_params import ENCODER_PARAMS, Params
 from ffm_gpu.formats.model_file import Attachment
 from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.fitting import FitCall, FitRows
-from ffm_gpu.pipelines.inputs import (
+from ffm_gpu.pipelines.fit_pipeline import FitCall, FitRows
+from ffm_gpu.pipelines.labels import (
+    Classes,
+    ClassFinder,
+    find_class_weights,
+    names_the_event,
+    order_classes,
+    weigh_classes,
+)
+from ffm_gpu.pipelines.ordering import TableOrder, check_encoded_time, find_encoded_timeline
+from ffm_gpu.pipelines.pipeline import Pipeline
+from ffm_gpu.pipelines.source import (
     LabelledRows,
     Samples,
     TrainingBlocks,
@@ -34,18 +45,8 @@ from ffm_gpu.pipelines.inputs import (
     get_text_format,
     read_blocks,
 )
-from ffm_gpu.pipelines.labels import (
-    ClassFinder,
-    find_class_weights,
-    names_the_event,
-    order_classes,
-    weigh_classes,
-)
-from ffm_gpu.pipelines.ordering import TableOrder, check_encoded_time, find_encoded_timeline
-from ffm_gpu.pipelines.params import ENCODER_PARAMS, Params
-from ffm_gpu.pipelines.pipeline import Classes, Pipeline
 from ffm_gpu.search.samples import EncodedSample, Sample
-from ffm_gpu.search.tables import TableSample
+from ffm_gpu.search.table_sample import TableSample
 from ffm_gpu.training.checkpoint import read_checkpoint
 from ffm_gpu.training.growth import has_grown_for
 from ffm_gpu.utils.arrays import Array

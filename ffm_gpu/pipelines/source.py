@@ -20,9 +20,9 @@ from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.losses import LOGISTIC, Loss
 from ffm_gpu.metrics import RunningMetrics, group_auc, or_nan
-from ffm_gpu.pipelines.labels import ClassFinder, Labels
+from ffm_gpu.pipelines.labels import Classes, ClassFinder, Labels
 from ffm_gpu.pipelines.offsets import check_for_files, split_offset
-from ffm_gpu.pipelines.pipeline import Classes, Pipeline
+from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.training.targets import add_up_classes
 from ffm_gpu.utils.arrays import Array, as_array, move
 
