@@ -93,7 +93,7 @@ class Params(ClassifierParams, RegressorParams):
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Params":
-        """None stands for the default."""
+        """Check the `given` parameters, among which None stands for the default."""
         params = cls(**{name: value for name, value in given.items() if value is not None})
         Settings(forget_after=params.forget_after)  # It checks that.
         check_sampling_rate(params.negative_sampling_rate)
@@ -114,7 +114,7 @@ class Params(ClassifierParams, RegressorParams):
         return {name: getattr(self, name) for name in names}
 
     def list_searchable(self, has_encoder: bool) -> list[str]:
-        """Those that a search may choose. A rate that is given is not scaled either."""
+        """List the parameters that a search may choose. A rate that is given is not scaled."""
         names = _SEARCHED_FOR_MODEL + _SEARCHED_FOR_ENCODER * has_encoder
         fixed = () if is_auto(self.learning_rate) else ("learning_rate_scale",)
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
@@ -132,13 +132,13 @@ class Params(ClassifierParams, RegressorParams):
         return Settings(loss=self.loss, tweedie_power=self.tweedie_power).make_loss()
 
     def make_settings(self, loss: Loss) -> Settings:
-        """Those of a search's trials. Their rows are a sample, so they forget nothing."""
+        """Make the settings of a search's trials, which see a sample and so forget nothing."""
         given: dict[str, Any] = asdict(Settings()) | self.list_for_model()
         given |= loss.settings | {"forget_after": None}
         return Settings(**{name: given[name] for name in asdict(Settings())})
 
     def list_saved(self) -> dict[str, Any]:
-        """Those that belong to the model and differ from their defaults."""
+        """Give the parameters that belong to the model and differ from their defaults."""
         unsaved = (
             (*_UNSAVED_PARAMS, "eval_metric") if callable(self.eval_metric) else _UNSAVED_PARAMS
         )
@@ -149,6 +149,11 @@ class Params(ClassifierParams, RegressorParams):
     def time_name(self) -> str:
         """`time` as text, since an array's column goes by its number."""
         return str(self.time).strip()
+
+    @property
+    def n_trials(self) -> int | None:
+        """The count of trials that `search` allows, or None if it is left to the budget."""
+        return None if self.search == "auto" or self.search is True else self.search
 
     @property
     def stopping(self) -> Stopping:
@@ -196,12 +201,12 @@ class Params(ClassifierParams, RegressorParams):
 
 
 def _as_tuples(joins: Any) -> Any:
-    """Lists and tuples name the same joins, and JSON turns the one into the other."""
+    """Write each join as a tuple, to compare it with one that JSON has made a list."""
     if not isinstance(joins, list | tuple):
         return joins
     return [tuple(join) if isinstance(join, list) else join for join in joins]
 
 
 def pick_roles(roles: Mapping[Any, str] | None, columns: Collection[str]) -> dict[Any, str] | None:
-    """Those of these columns, or None if there are none."""
+    """Give the roles of these columns, or None if they have none."""
     return {n: role for n, role in (roles or {}).items() if str(n).strip() in columns} or None

@@ -307,7 +307,10 @@ class FFM:
 
     @property
     def forget_after(self) -> int | None:
-        """It may be set on a trained model, whose features then all count as just seen."""
+        """The count of rows after which an absent feature is dropped.
+
+        It may be set on a trained model, whose features then all count as just seen.
+        """
         return self.settings.forget_after
 
     @forget_after.setter

@@ -1,6 +1,7 @@
 """Imports point in one direction: each layer uses only those below it."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,10 @@ LAYERS = [
     "errors version",
 ]
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def list_imported_parts(source):
@@ -55,3 +60,16 @@ def test_a_part_imports_only_lower_layers(part):
     for source in path.rglob("*.py") if path.is_dir() else [path]:
         for other in set(list_imported_parts(source)) - {own}:
             assert DEPTHS[other] > DEPTHS[own], f"{source.relative_to(PACKAGE)} imports {other}"
+
+
+def list_imported_modules(source):
+    for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+            name = f"{node.module}.{alias.name}"
+            yield name if name in MODULES else node.module
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {name: set(list_imported_modules(MODULES[name])) for name in MODULES}
+    TopologicalSorter(imports).prepare()  # Its CycleError names the circle.
+    assert "ffm_gpu.training.loop" in imports["ffm_gpu.training.fit"]

@@ -46,7 +46,7 @@ _Case = Callable[[_Setup, _Setup], tuple[Array, Array]]
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    """It has only those of every command."""
+    """Add none: this command has only the flags that all share."""
 
 
 def run(options: Namespace) -> None:

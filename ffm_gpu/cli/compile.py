@@ -19,7 +19,7 @@ _N_ROWS = 600
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    """It has only those of every command."""
+    """Add none: this command has only the flags that all share."""
 
 
 def run(options: Namespace) -> None:

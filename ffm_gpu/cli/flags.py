@@ -28,7 +28,13 @@ MODEL_FLAGS: Flags = {
     "learning_rate_scale": ("--rate-scale", {"type": float, "help": "multiplies the rate"}),
     "l2": ("-l", {"type": float, "help": "L2 penalty (default: automatic)"}),
     "l1": ("--l1", {"type": float, "help": "L1 penalty, for ftrl (default: automatic)"}),
-    "normalize": ("--no-norm", {"action": "store_false", "help": "do not scale rows to length 1"}),
+    "normalize": (
+        "--norm",
+        {
+            "action": argparse.BooleanOptionalAction,
+            "help": "scale rows to length 1 (the default; say which for --from an xLearn model)",
+        },
+    ),
     "linear": ("--no-linear", {"action": "store_false", "help": "no bias and no linear weights"}),
     "field_aware": ("--fm", {"action": "store_false", "help": "a plain FM; reads libsvm text too"}),
     "optimizer": ("--optimizer", {"choices": list(OPTIMIZERS), "help": "(default adagrad)"}),

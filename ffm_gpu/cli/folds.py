@@ -1,9 +1,6 @@
-"""The rows of `train`, as text or as tables, and how each is fitted and cross-validated.
+"""Cross-validation for `train --cv`. The code for tables is imported only if needed."""
 
-The code for tables is imported only if needed, so that text starts fast.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,15 +15,14 @@ from ffm_gpu.data.timeline import ROWS, Timeline, number_blocks, select_rows
 from ffm_gpu.errors import DataError
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.params import check_integer
-from ffm_gpu.pipelines.fit_pipeline import EncodedRows, FitCall, fit_pipeline
-from ffm_gpu.pipelines.ordering import check_encoded_time, find_encoded_timeline
-from ffm_gpu.pipelines.pipeline import Pipeline
+from ffm_gpu.pipelines.call import FitCall
+from ffm_gpu.pipelines.encoded_rows import EncodedRows
+from ffm_gpu.pipelines.fit_pipeline import fit_pipeline, open_rows
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, mix
 
 if TYPE_CHECKING:
-    from ffm_gpu.data.table import Table
-    from ffm_gpu.pipelines.source import LabelledTables
+    from ffm_gpu.pipelines.source import Source
 
 Measures = dict[str, float]
 
@@ -43,6 +39,11 @@ class Folds:
     seed: int
     copies: Copies | None
     timeline: Timeline | None  # of all rows, copies included
+
+    def describe(self) -> str:
+        if self.timeline is None:
+            return f"{self.count} random folds"
+        return f"{self.count} periods of time, each scored by a model of all earlier rows"
 
     def check_size(self, n_rows: int) -> None:
         n_originals = self.copies.n_originals if self.copies else n_rows
@@ -74,77 +75,42 @@ class Folds:
         return (places + shifts) % np.uint64(self.count)
 
 
-@dataclass(frozen=True)
-class TextRows:
-    data: RowSource
-    eval_set: RowSource | None
-    budget: Budget
-
-    def fit(self, call: FitCall) -> Pipeline:
-        return fit_pipeline(partial(EncodedRows, self.data, self.eval_set), call)
-
-    def cross_validate(self, call: FitCall, count: int) -> Iterator[Measures]:
-        check_encoded_time(time := call.params.time_name)
-        timeline = find_encoded_timeline(self.data, time) if time == ROWS else None
-        folds = Folds(count, _get_seed(call), find_encoded_copies(self.data), timeline)
-        folds.check_size(self.data.n_rows)
-
-        def select(fold: int, is_held_out: bool) -> Iterator[Dataset]:
-            for block, rows in number_blocks(self.data):
-                yield select_rows(block, folds.select(fold, is_held_out, rows.start, rows.stop))
-
-        for fold in range(count):
-            rest = collect(select(fold, is_held_out=False), self.budget)
-            pipeline = replace(self, data=rest).fit(call)
-            measures, reader = RunningMetrics(call.loss), call.loss.label_reader()
-            for block in filter(len, select(fold, is_held_out=True)):
-                measures.add(reader.read(block.labels, block.source), pipeline.predict(block))
-            yield measures.measures()
-
-
-@dataclass(frozen=True)
-class FileRows:
-    train: "LabelledTables"
-    eval_set: "LabelledTables | None"
-
-    def fit(self, call: FitCall) -> Pipeline:
-        from ffm_gpu.pipelines.table_rows import TableRows
-
-        return fit_pipeline(partial(TableRows, self.train, self.eval_set), call)
-
-    def cross_validate(self, call: FitCall, count: int) -> Iterator[Measures]:
-        from ffm_gpu.pipelines.source import evaluate
-        from ffm_gpu.pipelines.table_rows import TableRows
-
-        whole = TableRows(self.train, self.eval_set, call, _get_seed(call))
-        folds = Folds(count, _get_seed(call), whole.copies, whole.place_all_rows())
-        call = replace(call, classes=whole.classes)
-        folds.check_size(whole.n_rows)
+def cross_validate(
+    train: "Source | RowSource",
+    valid: "Source | RowSource | None",
+    call: FitCall,
+    count: int,
+    budget: Budget,
+) -> tuple[Folds, Iterator[Measures]]:
+    """Cut the rows into `count` folds. Each is fitted and measured as the iterator reaches it."""
+    seed = check_integer("--seed", call.params.random_state, least=0)
+    rows = open_rows(train, valid, call, seed)
+    if isinstance(rows, EncodedRows):
+        timeline = rows.get_timeline() if call.params.time_name == ROWS else None
+        folds = Folds(count, seed, find_encoded_copies(rows.encode()[0]), timeline)
+    else:
+        folds = Folds(count, seed, rows.copies, rows.place_all_rows())
         # A fold has been sampled as the other rows have, so it is scored with no correction.
-        call = replace(call, params=replace(call.params, negative_sampling_rate=1.0))
-        for fold in range(count):
-            rest, held_out = (
-                replace(self.train, tables=_FoldTables(self.train.tables, folds, fold, is_held_out))
-                for is_held_out in (False, True)
-            )
-            yield evaluate(replace(self, train=rest).fit(call), held_out)
+        params = replace(call.params, negative_sampling_rate=1.0)
+        call = replace(call, params=params, classes=rows.classes)
+    folds.check_size(rows.n_rows)
+
+    def measure(fold: int) -> Measures:
+        rest, held_out = (partial(folds.select, fold, is_held) for is_held in (False, True))
+        if not isinstance(train, RowSource):
+            from ffm_gpu.pipelines.source import evaluate
+
+            pipeline = fit_pipeline(replace(train, select=rest), valid, call)
+            return evaluate(pipeline, replace(train, select=held_out))
+        pipeline = fit_pipeline(collect(_select(train, rest), budget), valid, call)
+        measures, reader = RunningMetrics(call.loss), call.loss.label_reader()
+        for block in filter(len, _select(train, held_out)):
+            measures.add(reader.read(block.labels, block.source), pipeline.predict(block))
+        return measures.measures()
+
+    return folds, map(measure, range(count))
 
 
-def _get_seed(call: FitCall) -> int:
-    return check_integer("--seed", call.params.random_state, least=0)
-
-
-@dataclass(frozen=True)
-class _FoldTables:
-    tables: Iterable["Table"]
-    folds: Folds
-    fold: int
-    is_held_out: bool
-
-    def __iter__(self) -> Iterator["Table"]:
-        from ffm_gpu.data.table_files import drop_empty_rows
-
-        start = 0
-        for table in map(drop_empty_rows, self.tables):
-            rows = start, (start := start + table.n_rows)
-            yield table.select(self.folds.select(self.fold, self.is_held_out, *rows))
+def _select(data: RowSource, select: Callable[[int, int], Array]) -> Iterator[Dataset]:
+    for block, rows in number_blocks(data):
+        yield select_rows(block, select(rows.start, rows.stop))

@@ -133,7 +133,7 @@ def _write_scores(
 
 
 def _name_predictions(pipeline: Pipeline, options: Namespace) -> list[str]:
-    """As the label or its classes, which is what Kaggle asks for."""
+    """Name the output's columns as the label or its classes, which is what Kaggle asks for."""
     if (n_scores := pipeline.model.state.n_scores) > 1:
         return [str(name) for name in pipeline.classes or range(n_scores)]
     if options.raw and pipeline.classes:

@@ -72,7 +72,7 @@ def write_flags(params: dict[str, Any]) -> str:
 
 
 def _write_join(names: Iterable[str]) -> str:
-    """As a line of CSV, since a name may hold a comma."""
+    """Write a join as a line of CSV, since a name may hold a comma."""
     csv.writer(line := io.StringIO(), lineterminator="").writerow(names)
     return line.getvalue()
 

@@ -4,15 +4,14 @@ The code for tables is imported only if needed, so that text starts fast.
 """
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.cli import flags
 from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
-from ffm_gpu.cli.folds import FileRows, TextRows
+from ffm_gpu.cli.folds import cross_validate
 from ffm_gpu.cli.paths import check_plot, claim_output, expecting_text, open_files, save_plot
 from ffm_gpu.cli.reports import (
     LossTable,
@@ -33,21 +32,18 @@ from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
 from ffm_gpu.params import Settings, Stopping, check_integer, is_auto
-from ffm_gpu.pipelines.fit_pipeline import FitCall
+from ffm_gpu.pipelines.call import FitCall, Hooks
+from ffm_gpu.pipelines.fit_pipeline import fit_pipeline
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.training.callbacks import deferring_interrupts
 from ffm_gpu.training.checkpoint import CheckpointFile, make_checkpoint_file, read_checkpoint
 from ffm_gpu.training.targets import count_classes
 from ffm_gpu.utils.atomic import check_room, is_replaced
 
+if TYPE_CHECKING:
+    from ffm_gpu.pipelines.source import Source
+
 _FREE_WITH_FROM = ("weight", "offset", "time", "random_state", "deterministic", "forget_after")
-
-
-class _Hooks(NamedTuple):
-    """See `FitCall`."""
-
-    on_start: Callable[[Pipeline], object] = lambda pipeline: None
-    on_interrupt: Callable[[Pipeline], object] = lambda pipeline: None
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -97,7 +93,7 @@ def run(options: Namespace) -> None:
     if options.plot:
         check_plot(options.plot, model_path)
     _check_checkpoint(options, model_path)
-    _check_search(options)
+    _check_flags(options)
     metadata = _read_metadata(options.metadata)
     started: list[Pipeline] = []
 
@@ -106,7 +102,7 @@ def run(options: Namespace) -> None:
         started.append(pipeline)
 
     try:
-        pipeline = _fit(options, inputs, model_path, _Hooks(on_start, started.append))
+        pipeline = _fit(options, inputs, model_path, Hooks(on_start, on_interrupt=started.append))
     except KeyboardInterrupt:
         if not started:
             raise
@@ -137,7 +133,7 @@ def _check_checkpoint(options: Namespace, model_path: str) -> None:
     read_checkpoint(options.checkpoint)
 
 
-def _check_search(options: Namespace) -> None:
+def _check_flags(options: Namespace) -> None:
     if options.search is not None:
         check_integer("--search", options.search, least=0)
     if options.cv is not None:
@@ -145,6 +141,8 @@ def _check_search(options: Namespace) -> None:
     if options.start and (options.search or options.cv):
         flag = "--search" if options.search else "--cv"
         raise SettingError(f"{flag} is for a new model; drop it or --from.")
+    if not (options.check_labels or options.start):
+        raise SettingError("--no-check-labels is for an update; add --from MODEL, or drop it.")
 
 
 def _read_metadata(items: list[str] | None) -> dict[str, str] | None:
@@ -174,36 +172,42 @@ def _rescue(pipeline: Pipeline, model_path: str, checkpoint: str | None) -> str:
     return f"{model_path} holds the model so far"
 
 
-def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: _Hooks) -> Pipeline:
-    """The rows and their cache end with this call, which leaves their room to the model's file."""
-    train = open_files(inputs, options)
-    valid = open_files([options.valid], options) if options.valid else None
-    claim_output(model_path, *train.paths, *(valid.paths if valid else ()), is_model=True)
+def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: Hooks) -> Pipeline:
+    """Open the rows and train. Their cache ends with this call, and leaves room for the model."""
+    files = open_files(inputs, options)
+    valid_files = open_files([options.valid], options) if options.valid else None
+    claim_output(
+        model_path, *files.paths, *(valid_files.paths if valid_files else ()), is_model=True
+    )
     stopping = _plan_epochs(options)
     earlier = _read_earlier(options) if options.start else None
     call = _plan_fit(options, stopping, earlier)
     is_table = options.label or (earlier and earlier.encoder)
-    rows = (_open_table if is_table else _open_text)(options, train, valid, earlier)
-    if isinstance(rows, TextRows) and call.loss.n_scores > 1 and not earlier:
-        call = replace(call, loss=SoftmaxLoss(count_classes(rows.data)))
+    train, valid = (_open_table if is_table else _open_text)(options, files, valid_files, earlier)
+    if isinstance(train, RowSource) and call.loss.n_scores > 1 and not earlier:
+        call = replace(call, loss=SoftmaxLoss(count_classes(train)))
     if options.cv:
-        print_folds(rows.cross_validate(call, options.cv))
+        folds, measures = cross_validate(train, valid, call, options.cv, files.budget)
+        print(f"Cross-validating on {folds.describe()}.")
+        print_folds(measures)
 
     def introduce(pipeline: Pipeline) -> None:
         hooks.on_start(pipeline)
         if not (options.quiet or earlier):
             print_choice(pipeline)
-        if not options.quiet and isinstance(rows, FileRows):
-            print_columns(pipeline, rows.eval_set and (part.rows for part in rows.eval_set))
+        if not options.quiet and is_table and not isinstance(valid, RowSource):
+            print_columns(pipeline, valid and (block.table for block, _ in valid.split()))
         if not options.quiet:
             print_start(pipeline)
 
+    own_hooks = hooks._replace(on_start=introduce)
     if not options.quiet:
         metric = options.metric or str(call.params.eval_metric or "")
         params = replace(call.params, callbacks=[LossTable(call.loss, metric)])
-        call = replace(call, params=params, on_trial=TrialTable(metric))
-    call = replace(call, on_start=introduce, on_interrupt=hooks.on_interrupt)
-    return rows.fit(replace(call, checkpoint=_open_checkpoint(options)))
+        call = replace(call, params=params)
+        own_hooks = own_hooks._replace(on_trial=TrialTable(metric))
+    call = replace(call, checkpoint=_open_checkpoint(options), hooks=own_hooks)
+    return fit_pipeline(train, valid, call)
 
 
 def _plan_epochs(options: Namespace) -> Stopping:
@@ -214,11 +218,11 @@ def _plan_epochs(options: Namespace) -> Stopping:
 
 
 def _read_earlier(options: Namespace) -> Pipeline:
-    """The model of `--from`. Flags may repeat its settings, so that one script serves every day."""
+    """Read the model of `--from`. Flags may repeat its settings, so one script serves all days."""
     given, stated = _list_flags(options), dict[str, Any]()
     if (writer := detect_writer(options.start)) != "ffm_gpu":  # A peer's file lacks these.
         stated = {name: given.get(name) for name in ("learning_rate", "l2")}
-        stated |= {"normalize": given.get("normalize", True)} if writer == "xLearn" else {}
+        stated |= {"normalize": given.get("normalize")} if writer == "xLearn" else {}
     earlier = read_pipeline(options.start, flags.get_device_options(options), **stated)
     if earlier.field_map:
         raise SettingError(f"{options.start} takes sparse matrices; train it on in Python.")
@@ -240,6 +244,7 @@ def _read_earlier(options: Namespace) -> Pipeline:
     for name, value in given.items():
         if name not in _FREE_WITH_FROM and value != kept[name]:
             flag = (MODEL_FLAGS | TABLE_FLAGS)[name][0]
+            flag = "--no-norm" if (flag, value) == ("--norm", False) else flag
             raise SettingError(f"{flag} differs from the setting of {options.start}; leave it out.")
     return earlier
 
@@ -300,7 +305,7 @@ def _open_checkpoint(options: Namespace) -> CheckpointFile | None:
 
 def _open_text(
     options: Namespace, train: Files, valid: Files | None, earlier: Pipeline | None
-) -> TextRows:
+) -> tuple[RowSource, RowSource | None]:
     misplaced = [TABLE_FLAGS[name][0] for name in pick(options, TABLE_FLAGS)]
     misplaced += ["--no-header"] * (options.header is False) + ["--columns"] * bool(options.columns)
     if misplaced:
@@ -312,18 +317,15 @@ def _open_text(
         with expecting_text(files.paths, "for a table, name the column to predict with --label"):
             return files.parse(options.n_jobs, needs_fields)
 
-    return TextRows(read(train), read(valid) if valid else None, train.budget)
+    return read(train), read(valid) if valid else None
 
 
 def _open_table(
     options: Namespace, train: Files, valid: Files | None, earlier: Pipeline | None
-) -> FileRows:
-    from ffm_gpu.pipelines.source import LabelledTables, with_offset
+) -> tuple["Source", "Source | None"]:
+    from ffm_gpu.pipelines.source import Source, read_eval_set
 
     label = earlier.label if earlier and not options.label else options.label
-    weight = getattr(options, "weight", None)
-    offset, eval_set = getattr(options, "offset", None), None
-    if valid:
-        eval_set = replace(LabelledTables.of(valid, label, weight), may_lack_weights=True)
-        eval_set = with_offset(eval_set, offset)
-    return FileRows(with_offset(LabelledTables.of(train, label, weight), offset), eval_set)
+    source = Source.of_files(train, label, getattr(options, "weight", None))
+    source = source.with_offset(getattr(options, "offset", None))
+    return source, read_eval_set(valid, source)

@@ -83,7 +83,7 @@ class Communicator:
         raise PeerError
 
     def check(self) -> None:
-        """For long work that waits for no peer."""
+        """Raise if a peer has failed. Long work that waits for no peer calls it."""
         if self._has_failed or self._is_orphaned():
             raise PeerError
 

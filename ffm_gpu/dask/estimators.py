@@ -29,16 +29,10 @@ from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import DataError, SettingError, WorkerError
 from ffm_gpu.estimators.sklearn import FFMEstimator
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.fit_pipeline import FitCall
+from ffm_gpu.pipelines.call import FitCall, Hooks
 from ffm_gpu.pipelines.offsets import check_for_files, choose_offset
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.pipelines.source import (
-    LabelledTables,
-    Samples,
-    read_eval_set,
-    read_training_rows,
-    with_offset,
-)
+from ffm_gpu.pipelines.source import Source, read_eval_set, read_training_rows
 from ffm_gpu.training.callbacks import deferring_interrupts, make_callbacks
 from ffm_gpu.training.checkpoint import make_checkpoint_file
 
@@ -64,7 +58,7 @@ def fit(
     options: dict[str, Any],
 ) -> None:
     call = _plan(_check_estimator(estimator), options)
-    train, valid = _read_samples(reader, data, eval_set, call)
+    train, valid = _read_sources(reader, data, eval_set, call)
     before, own_model = dict(vars(estimator)), call.earlier.model if call.earlier else None
     try:
         with ExitStack() as stack:
@@ -75,7 +69,7 @@ def fit(
             make_model = partial(ShardedFFM.for_data, client=reader.client, workers=workers)
             # A search runs on the client, which need not have the workers' GPUs.
             device = "auto" if "cuda" in call.params.device else call.params.device
-            call = replace(call, make_model=make_model, trial_device=device)
+            call = replace(call, hooks=Hooks(make_model=make_model, trial_device=device))
             estimator.run_fit(train, valid, call)
     finally:  # Ctrl-C leaves it fitted too.
         has_new_pipeline = vars(estimator).get("pipeline_") is not before.get("pipeline_")
@@ -108,7 +102,7 @@ def _check_estimator(model: Any) -> FFMEstimator:
 
 
 def _plan(estimator: FFMEstimator, options: dict[str, Any]) -> FitCall:
-    """`options` take the place of the estimator's parameters, but their callbacks join its own."""
+    """Plan the fit. `options` replace the estimator's parameters, but add to its callbacks."""
     if options.pop("grow", False):
         call = estimator.plan_partial_fit(options.pop("classes", None))
         call = replace(call, check_labels=options.pop("check_labels", True))
@@ -147,44 +141,41 @@ def _gather(pipeline: Pipeline, own_model: FFM | None) -> None:
         sharded.close()
 
 
-def _read_samples(
+def _read_sources(
     reader: FrameReader, data: Any, eval_set: Any, call: FitCall
-) -> tuple[Samples, Samples | None]:
+) -> tuple[Source, Source | None]:
     if reader.label is None:
         raise DataError("An estimator needs labels; name their column, as in label='click'.")
     roles = call.params.roles
-    train: Samples | None = _read_tables(reader, data, "data", roles)
-    if train is None:
+    if (train := _read_table(reader, data, "data", roles)) is None:
         if call.earlier and call.earlier.encoder and not as_files(data):
             data = call.earlier.encoder.match(data, owner="the estimator")
         train = read_training_rows(data, reader.label, reader.weight, roles)
-    train = with_offset(train, reader.offset)
-    if eval_set is None:
-        return train, None
-    if valid := _read_tables(reader, eval_set, "eval_set", roles):
-        return train, with_offset(replace(valid, may_lack_weights=True), reader.offset)
+    train = train.with_offset(reader.offset)
+    if eval_set is not None:
+        eval_set = _read_table(reader, eval_set, "eval_set", roles) or eval_set
     return train, read_eval_set(eval_set, train)
 
 
-def _read_tables(reader: FrameReader, data: Any, source: str, roles: Any) -> LabelledTables | None:
-    """None unless `data` is a table, on the cluster or in memory, that holds its labels."""
+def _read_table(reader: FrameReader, data: Any, name: str, roles: Any) -> Source | None:
+    """Take a table that holds its labels, on the cluster or in memory. Other forms give None."""
     label, weight, budget = reader.label, reader.weight, reader.budget
     if is_frame(data):
-        reader.check_columns(data, source)
+        reader.check_columns(data, name)
         roles = roles if isinstance(roles, Mapping) else {}  # The encoder refuses any other.
-        ignored = {str(name).strip() for name, role in roles.items() if role == "ignore"}
+        ignored = {str(column).strip() for column, role in roles.items() if role == "ignore"}
         check = partial(_refuse_printed_objects, ignored)
-        tables = _FrameTables(Partitions(reader.client, data, check, source, budget))
-        return LabelledTables(tables, str(label), None if weight is None else str(weight), budget)
+        tables = _FrameTables(Partitions(reader.client, data, check, name, budget))
+        return Source(tables, str(label), None if weight is None else str(weight), budget)
     if not isinstance(label, str) or as_files(data) or isinstance(data, tuple | list):
         return None
     if not isinstance(weight, str | None):
         raise DataError("label names a column, but weight does not; put the weights in one too.")
-    return LabelledTables([Table.of(data, source)], label, weight, budget)
+    return Source([Table.of(data, name)], label, weight, budget)
 
 
 class _FrameTables:
-    """A DataFrame that fits its budget is one table, as from `compute`; any other has many."""
+    """Gives a DataFrame as one table if it fits its budget, and else a table a partition."""
 
     def __init__(self, partitions: Partitions) -> None:
         self._partitions = partitions
@@ -215,7 +206,7 @@ def _encode_partition(
 
 
 def _refuse_printed_objects(ignored: set[str], part: Any, source: str) -> Any:
-    """Dask turns a column of Python objects into text, in which each list would be one category."""
+    """Refuse Python objects that Dask has turned into text, where a list would be one category."""
     for name, column in part.items():
         if str(name).strip() in ignored or str(column.dtype) not in ("string", "category"):
             continue

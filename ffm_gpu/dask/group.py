@@ -41,8 +41,9 @@ class _CancelledError(Exception):
 
 
 class WorkerGroup:
-    """It starts at its first job, and stops when a worker is lost or a job is abandoned.
+    """The workers that hold one model's shards, and run its jobs.
 
+    It starts at its first job, and stops when a worker is lost or a job is abandoned.
     The next job starts it anew, from the weights on the client, unless it held the only copy.
     """
 
@@ -203,7 +204,7 @@ class WorkerGroup:
             raise self._lose(f"The worker {self._addresses[rank]} was lost") from None
 
     def _wait(self, future: Future[Any], poll: Callable[[], None] = lambda: None) -> None:
-        """For a task to end, unless a worker is lost first. Its result stays where it is."""
+        """Wait for a task to end, unless a worker is lost first. Its result stays where it is."""
         while not future.done():
             self._check_workers()
             poll()
@@ -245,7 +246,7 @@ class WorkerGroup:
             raise self._lose(f"The worker {self._addresses[alive.index(False)]} was lost")
 
     def _refuse_paused_workers(self) -> None:
-        """They start no task. A short pause, while a worker spills, is waited out."""
+        """Refuse paused workers, which start no task. A short pause to spill is waited out."""
         deadline = time.monotonic() + _SECONDS_TO_BEGIN
         while paused := sorted(_list_workers(self.client, "paused") & set(self._addresses)):
             if time.monotonic() > deadline:

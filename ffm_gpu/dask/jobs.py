@@ -219,7 +219,7 @@ def _has_groups(layout: Layout) -> bool:
 
 
 def _find_field_ranges(context: JobContext, state: State, blocks: Iterable[Dataset]) -> FieldRanges:
-    """The time follows the rows, not the model: zeros that are never touched cost nothing."""
+    """Find each feature's first and last field, in a time that follows the rows, not the model."""
     layout = state.weights.layout
     state = replace(state, settings=replace(state.settings, normalize=False))
     # Fields count from 1, from either end, so that 0 stands for none. Padding gets the last cell.

@@ -46,7 +46,7 @@ class Partitions:
     column_names: Sequence[str] = ()  # by field, where they hold feature ids
 
     def compute(self) -> Iterator[Future[Any]]:
-        """Each is freed once it has been used. Dask spills those that wait, if it must."""
+        """Compute the partitions. Each is freed after its use, and Dask may spill the others."""
         convert = self.client.scatter([self.convert], hash=False)[0]  # It may hold a large encoder.
         parts = [
             delayed(call)(convert, part, f"{self.source} partition {number}")
@@ -219,7 +219,7 @@ class RowReceiver:
             yield block
 
     def _agree_on_budget(self, context: JobContext) -> Budget:
-        """By default, half of the least memory limit: workers often share a machine."""
+        """Agree on a budget: by default half the least memory limit, as workers share machines."""
         assert self.limits is not None
         budget, limit = Budget.of(*self.limits), context.actor.worker.memory_manager.memory_limit
         if limit and self.limits[0] is None:

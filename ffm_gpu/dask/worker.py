@@ -158,7 +158,7 @@ class DistributedBackend:
         return any(self._peers.all_gather(bool(flag)))
 
     def free_bytes(self) -> int:
-        """The least of any worker's. On the host, Dask pauses one that nears its memory limit."""
+        """Give the least free memory of any worker, below the limit at which Dask pauses it."""
         free, manager = self._local.free_bytes(), self._actor.worker.memory_manager
         if self._local.xp is np and manager.memory_limit:
             limit = int(manager.memory_limit * (manager.memory_pause_fraction or 1))
@@ -177,7 +177,7 @@ class DistributedBackend:
         return train_unfused(self._local, weights, rows, targets, order, params, self._all_reduce)
 
     def _all_reduce(self, scores: Array) -> Callable[[], Array]:
-        """On the host the sum goes by rank, so that every worker gets the same bits."""
+        """Sum the shards' scores. On the host that goes by rank, so that all get the same bits."""
         if self._nccl:
             self._nccl.all_reduce(scores, self._peers.check)
             return lambda: scores
@@ -191,7 +191,7 @@ class DistributedBackend:
 
     @cached_property
     def _nccl(self) -> nccl.Communicator | None:
-        """NCCL takes no two workers on one GPU. It is slow to connect, so the actor keeps it."""
+        """The NCCL communicator, if each worker has its own GPU. The actor keeps it for reuse."""
         if not all(self._gpus) or len(set(self._gpus)) < len(self._gpus):
             return None
         peers, kept = self._peers, self._actor.nccl

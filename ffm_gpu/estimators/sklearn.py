@@ -24,9 +24,9 @@ from ffm_gpu.formats.model_file import FORMAT_VERSION, Attachment, Precision
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines import effects, source
-from ffm_gpu.pipelines.fit_pipeline import FitCall, fit_pipeline
+from ffm_gpu.pipelines.call import FitCall
+from ffm_gpu.pipelines.fit_pipeline import fit_pipeline
 from ffm_gpu.pipelines.pipeline import Pipeline
-from ffm_gpu.pipelines.table_rows import TableRows
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
 from ffm_gpu.training.checkpoint import make_checkpoint_file
@@ -80,7 +80,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         Ctrl-C during an epoch leaves the estimator fitted, with the best weights so far.
         """
         train = source.read_training_rows(X, y, sample_weight, self.roles, offset)
-        valid = None if eval_set is None else source.read_eval_set(eval_set, train)
+        valid = source.read_eval_set(eval_set, train)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         return self.run_fit(train, valid, replace(self.plan_fit(), checkpoint=file))
 
@@ -121,7 +121,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         if call.earlier and call.earlier.encoder and not as_files(X):
             X = call.earlier.encoder.match(X, owner=type(self).__name__)
         train = source.read_training_rows(X, y, sample_weight, self.roles, offset)
-        valid = None if eval_set is None else source.read_eval_set(eval_set, train)
+        valid = source.read_eval_set(eval_set, train)
         file = make_checkpoint_file(checkpoint, checkpoint_every)
         return self.run_fit(train, valid, replace(call, checkpoint=file, check_labels=check_labels))
 
@@ -138,13 +138,13 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         classes = source.read_classes(classes, call.loss.is_classification, known)
         return replace(call, earlier=earlier, default_epochs=1, classes=classes)
 
-    def run_fit(self, train: source.Samples, valid: source.Samples | None, call: FitCall) -> Self:
-        """The estimator holds the new pipeline from the first step on, for callbacks to see."""
+    def run_fit(self, train: source.Source, valid: source.Source | None, call: FitCall) -> Self:
+        """Run `fit_pipeline`, and hold its pipeline from the first step on, for the callbacks."""
         undo = partial(setattr, self, "__dict__", dict(vars(self)))
         adopt = partial(setattr, self, "pipeline_")
-        call = replace(call, on_start=adopt, on_interrupt=adopt, on_undo=undo)
+        hooks = call.hooks._replace(on_start=adopt, on_interrupt=adopt, on_undo=undo)
         try:
-            fit_pipeline(partial(TableRows, train, valid), call)
+            fit_pipeline(train, valid, replace(call, hooks=hooks))
         except Exception:
             if call.earlier is None:  # Otherwise the earlier model itself has been trained on.
                 undo()
@@ -166,8 +166,8 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         `groups` is a column's name, or an id for each row, such as its user's. It adds the
         "group_auc": the mean AUC within the groups, each weighted by its rows.
         """
-        samples = source.with_offset(source.read_rows(X, y, sample_weight, once=True), offset)
-        return source.evaluate(self.get_pipeline(), samples, groups)
+        rows = source.read_rows(X, y, sample_weight, once=True).with_offset(offset)
+        return source.evaluate(self.get_pipeline(), rows, groups)
 
     def summary(self, X: Any = None) -> Summary:
         """Each column's role, size and memory; and, given a table, its unseen values and drift."""
@@ -259,7 +259,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         return np.array(encoder.names, dtype=object)
 
     def _list_params(self) -> dict[str, Any]:
-        """Ours alone, whatever a subclass adds."""
+        """Give the parameters of this library, without any that a subclass adds."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def _score(self, X: Any, offset: Any) -> Array:

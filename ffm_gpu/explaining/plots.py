@@ -107,7 +107,7 @@ def _predict_labelled(pipeline: Pipeline, X: Any, y: Any, weights: Any, offset: 
     if pipeline.is_estimator and not isinstance(X, Dataset):
         from ffm_gpu.pipelines import source  # An FFM alone needs no Arrow.
 
-        samples = source.with_offset(source.read_rows(X, y, weights, once=True), offset)
+        samples = source.read_rows(X, y, weights, once=True).with_offset(offset)
         blocks = source.predict_blocks(pipeline, samples)
         columns = [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
     else:

@@ -49,7 +49,7 @@ class _FieldEntries(NamedTuple):
 
 
 def list_values(pipeline: Pipeline, column: Any) -> pa.Table:
-    """`FFMClassifier.values` documents it."""
+    """Make the table that `FFMClassifier.values` documents."""
     encoder, state = pipeline.encoder, pipeline.model.state
     if encoder is None:
         raise SettingError("This model was not trained on a table, so its features have no names.")
@@ -75,7 +75,7 @@ def list_values(pipeline: Pipeline, column: Any) -> pa.Table:
 
 
 def _choose_rows(encoder: Encoder, number: int, own: _FieldEntries) -> Array:
-    """Numbers and times in their order, and all else from the most common."""
+    """Order the values: numbers and times as they rise, and all else from the most common."""
     field = encoder.fields[number][1]
     (places,) = ((own.shares > 0) | ((own.slots == RARE) & (field.method != "hash"))).nonzero()
     if field.n_bins or describing.find_part(encoder, number):
@@ -86,7 +86,7 @@ def _choose_rows(encoder: Encoder, number: int, own: _FieldEntries) -> Array:
 
 
 def _list_entries(encoder: Encoder, ids: Array) -> Iterator[_FieldEntries]:
-    """For each field. `ids` are the features that the model has."""
+    """List the entries of each field. `ids` are the features that the model has."""
     is_trained, starts = np.zeros(encoder.n_features, dtype=bool), encoder.starts
     is_trained[ids] = True
     columns = [encoder.columns[name] for name in encoder.field_columns]
@@ -112,7 +112,7 @@ def _list_entries(encoder: Encoder, ids: Array) -> Iterator[_FieldEntries]:
 
 
 def _count_entries(field: Field, counts: Array, is_trained: Array) -> _FieldEntries:
-    """For one value a row. Without counts, all that the model has are taken to be as common."""
+    """Count the entries of a field with one value a row. Without counts, all are as common."""
     slots = np.arange(field.n_features)
     numbers = np.full(len(slots), np.nan)
     if field.n_bins:
@@ -200,7 +200,7 @@ class _MeanRow:
             self._length = sum(field.squared_length for field in fields) ** 0.5
 
     def find_whole_effects(self, number: int) -> Array:
-        """Of each value of a field, over its average value."""
+        """Find the effect of each value of a field, over that of its average value."""
         own, effects = self.fields[number], self._find_effects(number)
         joins = self._encoder.joins
         for join, part in np.argwhere(joins.parts == number) if joins else ():
@@ -259,6 +259,6 @@ class _MeanRow:
         return shares
 
     def _list_last_features(self, number: int) -> Array:
-        """Of each value's entries. The crosses split at these."""
+        """List the last feature of each value's entries, at which the crosses split."""
         own = self.fields[number]
         return self._starts[number] + own.entry_slots[np.diff(own.owners, append=-1) != 0]

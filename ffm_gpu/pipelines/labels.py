@@ -1,19 +1,22 @@
-"""A column of labels as the numbers that a loss takes."""
+"""Read a column of labels, weights or offsets as the numbers that a loss takes."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import CellError, Table, escape_surrogates, list_names
 from ffm_gpu.encoding.lookup import group
+from ffm_gpu.encoding.numerals import COMMA, PLAIN, POINT, find_numbers, to_plain_numbers
 from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.losses import MAX_CLASSES, Loss
@@ -33,34 +36,44 @@ _REGRESSION = "use FFMRegressor or --loss squared"
 
 @dataclass(frozen=True)
 class Labels:
-    """The column `name` of `table`. Labels match by value, as cells do."""
+    """The column `name` of `table`, which holds labels, weights or offsets.
+
+    Numbers may be spelled as in any other column. The blocks of one source share `styles`, in
+    which the first block that shows a column's decimal mark notes it for the others.
+    """
 
     table: Table
     name: str
+    styles: dict[str, str] = field(default_factory=dict)
 
     def find_classes(self) -> Classes:
-        """From a list of them."""
+        """Give the classes, where the column is a list of them."""
         finder = ClassFinder()
         finder.add(self)
         return finder.list_classes()
 
     def read(self, classes: Classes | None) -> Array:
-        """Each row's share of the positive class, its number among several, or else its target."""
+        """Give each row's target, its share of the positive class, or its number among several."""
         with self.table.blame(self.name):
             cells, values = self._read()
             if classes is None:
-                if (faulty := ~np.isfinite(values.numbers)).any():
+                _refuse_missing(cells, values)
+                numbers = self._read_numbers(cells, values)
+                if (faulty := ~np.isfinite(numbers)).any():
                     raise CellError.at(cells, first(faulty), "use a finite number, such as 12.5")
-                return values.numbers
-            if len(classes) > 2:
-                return _number_classes(cells, values.keys, classes)
-            if set(classes) == {0, 1} and _are_soft(values.numbers):
-                return values.numbers if classes[1] == 1 else 1 - values.numbers
-            negative, positive = _read_words(classes).keys
-            if (is_unknown := (values.keys != negative) & (values.keys != positive)).any():
-                remedy = f"use {classes[0]!r} or {classes[1]!r}, as in training"
+                return numbers
+            if set(classes) == {0, 1}:
+                values = self._read_shares(cells, values)
+                if _are_shares(values.numbers):
+                    return values.numbers if classes[1] == 1 else 1 - values.numbers
+            numbers = _number_classes(cells, values, classes)
+            if (is_unknown := numbers < 0).any():
+                _refuse_missing(cells, values, is_unknown)
+                remedy = f"use one of the model's classes, {list_names(classes)}"
+                if len(classes) == 2:
+                    remedy = f"use {classes[0]!r} or {classes[1]!r}, as in training"
                 raise CellError.at(cells, first(is_unknown), remedy)
-            return (values.keys == positive).astype(np.float64)
+            return numbers.astype(np.float64)
 
     def read_for(self, classes: Classes | None, loss: Loss) -> Array:
         """`read`, and check the labels while an error can still name their row in a file."""
@@ -73,34 +86,103 @@ class Labels:
         return labels
 
     def read_weights(self) -> Array:
-        """The column as sample weights."""
+        """Give the column as sample weights."""
         with self.table.blame(self.name):
             cells = arrow.whole(self.table.cells(self.name))
-            weights = Values.of(cells).numbers
+            weights = self._read_numbers(cells, Values.of(cells))
             if (faulty := ~((weights >= 0) & (weights < np.inf))).any():
                 raise CellError.at(cells, first(faulty), "use a finite weight of 0 or more")
             return weights
+
+    def read_unknown_classes(self) -> tuple[pa.Array, Values]:
+        """Give the cells, and values whose keys tell the classes apart.
+
+        A text file has no types, so its cells count by value. Text in any other table is a name.
+        """
+        with self.table.blame(self.name):
+            cells, values = self._read()
+            read = self._read_shares if self.table.is_text else _as_names
+            values = read(cells, values)
+            _refuse_missing(cells, values)
+            return cells, values
 
     def _read(self) -> tuple[pa.Array, Values]:
         if self.table.n_rows == 0:
             raise DataError(f"{self.table.source} has no rows; pass at least one.")
         cells = arrow.whole(self.table.cells(self.name))
-        values = Values.of(cells)
-        if (missing := values.are(Kind.MISSING)).any():
-            raise CellError.at(
-                cells, first(missing), "it is missing, so fill it in or drop the row"
-            )
-        return cells, values
+        return cells, Values.of(cells)
+
+    def _read_numbers(self, cells: pa.Array, values: Values) -> Array:
+        """Give the cells' numbers, also those such as 1,234.5 or 15%, and NaN for any others."""
+        if not arrow.is_text(cells.type):
+            return values.numbers
+        if style := self.styles.get(self.name) or _find_style(cells, values):
+            self.styles[self.name] = style
+        elif not values.are(Kind.WORD).any():
+            return values.numbers
+        return Values.of(to_plain_numbers(cells, style or PLAIN)).numbers
+
+    def _read_shares(self, cells: pa.Array, values: Values) -> Values:
+        """Read text such as 15% as numbers if all are from 0 to 1. Any other names classes."""
+        if not (arrow.is_text(cells.type) and (is_word := values.are(Kind.WORD)).any()):
+            return values
+        if not any(map(str.isdigit, cells[first(is_word)].as_py())):  # "yes" needs no patterns.
+            return values
+        with suppress(CellError):
+            if _are_shares(numbers := self._read_numbers(cells, values)):
+                return Values.of_floats(numbers)
+        return values
 
 
-def _number_classes(cells: pa.Array, keys: Array, classes: Classes) -> Array:
-    known = _read_words(classes).keys
-    order = np.argsort(known)
-    numbers = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
-    if (is_unknown := known[numbers] != keys).any():
-        remedy = f"use one of the model's classes, {list_names(classes)}"
-        raise CellError.at(cells, first(is_unknown), remedy)
-    return numbers.astype(np.float64)
+def _find_style(cells: pa.Array, values: Values) -> str | None:
+    """Find the style of the numbers that are not plain, if any cell shows its decimal mark."""
+    if not (is_word := values.are(Kind.WORD)).any():
+        return None
+    n_point, n_comma = (int((find_numbers(cells, s) & is_word).sum()) for s in (POINT, COMMA))
+    if n_point != n_comma:
+        return POINT if n_point > n_comma else COMMA
+    is_unclear = arrow.match(cells, "[.,]") & is_word & find_numbers(cells, POINT)
+    if is_unclear.any():
+        remedy = "no cell shows which mark is the decimal one, so write numbers as 1234 or 1.234"
+        raise CellError.at(cells, first(is_unclear), remedy)
+    return None
+
+
+def _refuse_missing(cells: pa.Array, values: Values, among: Any = True) -> None:
+    if (missing := values.are(Kind.MISSING) & among).any():
+        raise CellError.at(cells, first(missing), "it is missing, so fill it in or drop the row")
+
+
+def _as_names(cells: pa.Array, values: Values) -> Values:
+    """Read as words the text whose value would lose its spelling, such as "None" and "1.10"."""
+    is_lossy = values.are(Kind.MISSING) | (values.has_text() & ~values.are(Kind.WORD))
+    if not (arrow.is_text(cells.type) and is_lossy.any()):
+        return values
+    words = Values.of(pc.replace_substring_regex(cells, r"^\s*(\S)", r"=\1"))  # No number has "=".
+    return Values(
+        np.where(is_lossy, words.kinds, values.kinds),
+        np.where(is_lossy, words.keys, values.keys),
+        np.where(is_lossy, np.nan, values.numbers),
+    )
+
+
+def _number_classes(cells: pa.Array, values: Values, classes: Sequence[Any]) -> Array:
+    """Give the place of each cell's class, or -1. A class matches by name, or else by value."""
+    known = _spell(classes)
+    by_value = Values.of(known)
+    numbers = _find_keys(values.keys, by_value.keys)
+    numbers[values.are(Kind.MISSING)] = -1
+    if (by_name := _as_names(known, by_value)) is not by_value:
+        named = _find_keys(_as_names(cells, values).keys, by_name.keys)
+        numbers = np.where(named < 0, numbers, named)
+    return numbers
+
+
+def _find_keys(keys: Array, known: Array) -> Array:
+    """Give the place of each key among the `known` ones, or -1."""
+    order = np.argsort(known, kind="stable")
+    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
+    return np.where(known[places] == keys, places, -1)
 
 
 class _FirstRow(NamedTuple):
@@ -130,13 +212,12 @@ class ClassFinder:
 
     @property
     def has_several(self) -> bool:
-        """More than two."""
+        """Whether there are more than two classes so far."""
         return len(self._seen) > 2 and not self._are_shares
 
-    def add(self, labels: Labels) -> Array:
-        """Provisional numbers for these labels. Of two classes, `translate` maps them later."""
-        with labels.table.blame(labels.name):
-            cells, values = labels._read()
+    def add(self, labels: Labels, rows: object = None) -> Array:
+        """Count the labels of these rows, and give provisional numbers for `translate`."""
+        cells, values = labels.read_unknown_classes()
         keys, numbers, self._name = values.keys, values.numbers, labels.name
         are_shares = (numbers >= 0) & (numbers <= 1)
         self._are_shares &= bool(are_shares.all())
@@ -145,6 +226,9 @@ class ClassFinder:
         for row, count in zip(firsts.tolist(), np.bincount(groups).tolist(), strict=True):
             if (key := int(keys[row])) not in self._seen and len(self._seen) <= MAX_CLASSES:
                 self._seen[key] = _FirstRow(cells[row].as_py(), float(numbers[row]), row, table)
+                if str(self._seen[key].cell).strip() == self._name and _is_header(rows, row):
+                    remedy = "again, the column's own name; delete the repeated header"
+                    self._refuse(self._seen[key], remedy)
             self._counts[key] += count if key in self._seen else 0
         if self._are_shares:
             return numbers
@@ -183,12 +267,10 @@ class ClassFinder:
         return self._classes
 
     def _refuse_mistakes(self) -> None:
-        """Labels that only look like several classes."""
+        """Refuse labels that only look like several classes."""
         n_rows, spellings = self._counts.total(), dict[str, _FirstRow]()
         singles = [each for key, each in self._seen.items() if self._counts[key] == 1]
         for each in self._seen.values():
-            if str(each.cell).strip() == self._name and math.isnan(each.number):
-                self._refuse(each, "again, the column's own name; delete the repeated header")
             spellings.setdefault(str(each.cell).strip().casefold(), each)
         if len(spellings) <= 2:
             twin = next(each for each in self._seen.values() if each not in spellings.values())
@@ -200,7 +282,7 @@ class ClassFinder:
             self._refuse(singles[-1], "in this row alone; correct the label, or drop the row")
 
     def list_classes(self) -> Classes:
-        """Soft labels have 0 and 1."""
+        """List the classes in their order. Those of soft labels are 0 and 1."""
         if self._are_shares and self._has_fractions:
             return order_classes((0, 1), self._pos_label)
         if len(self._seen) == 1:
@@ -223,6 +305,14 @@ class ClassFinder:
         return (mean - negative) / (positive - negative)
 
 
+def _is_header(rows: object, row: int) -> bool:
+    """Tell whether most cells of this row hold the name of their own column."""
+    if not isinstance(rows, Table):
+        return False
+    n_names = sum(str(rows.cells(name)[row].as_py()).strip() == name for name in rows.columns)
+    return 2 * n_names > len(rows.columns)
+
+
 def _show_classes(first_rows: Iterable[_FirstRow]) -> list[Any]:
     """The labels as they were given, but a text file's numerals become numbers."""
     seen = list(first_rows)
@@ -235,26 +325,27 @@ def _show_classes(first_rows: Iterable[_FirstRow]) -> list[Any]:
 
 
 def order_classes(labels: Sequence[Any], pos_label: Any = None) -> Classes:
-    """The positive class is `pos_label`, or the one that its name shows, or the later in order.
+    """Sort several classes, or put the positive one of two last.
 
-    Several classes are sorted.
+    That is `pos_label`, or the one that its name shows, or the later in order.
     """
     if len(labels) > 2:
         return tuple(sorted(labels))
     earlier, later = sorted(labels)
     if pos_label is None:
         return (later, earlier) if names_the_event(later, earlier) else (earlier, later)
-    earlier_key, later_key, wanted = _read_words([earlier, later, pos_label]).keys
-    if wanted not in (earlier_key, later_key):
+    cells = _spell([pos_label])
+    (place,) = _number_classes(cells, Values.of(cells), [earlier, later])
+    if place < 0:
         raise SettingError(
             f"pos_label is {pos_label!r}; use one of the classes, {earlier!r} or {later!r}."
         )
-    return (later, earlier) if wanted == earlier_key else (earlier, later)
+    return (later, earlier) if place == 0 else (earlier, later)
 
 
 def names_the_event(negative: Any, positive: Any) -> bool:
     """Whether the labels themselves show that this is their order, as "no" and "Yes" do."""
-    low, high = _read_words([negative, positive]).numbers
+    low, high = Values.of(_spell([negative, positive])).numbers
     if not (math.isnan(low) or math.isnan(high)):
         return bool(low < high)
     texts = str(negative).strip().casefold(), str(positive).strip().casefold()
@@ -272,12 +363,12 @@ def _rate_truth(label: str, other: str) -> int:
     return int(label in _TRUE_WORDS)
 
 
-def _read_words(labels: Sequence[Any]) -> Values:
-    return Values.of(arrow.from_words([escape_surrogates(str(label)) for label in labels]))
+def _spell(labels: Sequence[Any]) -> pa.Array:
+    return arrow.from_words([escape_surrogates(str(label)) for label in labels])
 
 
-def _are_soft(numbers: Array) -> bool:
-    return bool(((numbers >= 0) & (numbers <= 1)).all() and ((numbers > 0) & (numbers < 1)).any())
+def _are_shares(numbers: Array) -> bool:
+    return bool(((numbers >= 0) & (numbers <= 1)).all())
 
 
 def find_class_weights(class_weight: Any, classes: Classes, shares: Sequence[float]) -> list[float]:

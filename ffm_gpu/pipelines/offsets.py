@@ -10,8 +10,8 @@ from ffm_gpu.pipelines.labels import Labels
 from ffm_gpu.utils.arrays import Array
 
 
-def split_offset(rows: Any, given: Any) -> tuple[Any, Any]:
-    """`rows` without any column that `given` names, and the offset itself."""
+def split_offset(rows: Any, given: Any, styles: dict[str, str] | None = None) -> tuple[Any, Any]:
+    """Give `rows` without any column that `given` names, and the offset. See `Labels.styles`."""
     if not isinstance(given, str):
         return rows, given
     table = None if hasattr(rows, "tocsr") or isinstance(rows, Dataset) else Table.of(rows)
@@ -21,7 +21,8 @@ def split_offset(rows: Any, given: Any) -> tuple[Any, Any]:
         )
     table = table.respell([name := given.strip()])
     table.require([name])
-    return table.without(name), Labels(table, name).read(None) if table.n_rows else 0.0
+    column = Labels(table, name, {} if styles is None else styles)
+    return table.without(name), column.read(None) if table.n_rows else 0.0
 
 
 def find_offset(rows: Any, column: str | None, source: str = "X") -> Array | None:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ffm_gpu.data.budget import Budget
-from ffm_gpu.data.copies import find_encoded_copies
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, allocate, collect
 from ffm_gpu.data.timeline import (
@@ -23,7 +22,6 @@ from ffm_gpu.data.timeline import (
     number_blocks,
     select_rows,
 )
-from ffm_gpu.errors import SettingError
 from ffm_gpu.params import is_auto
 from ffm_gpu.training.fit import FEWEST_ROWS_TO_SPLIT
 from ffm_gpu.utils.arrays import Array, move
@@ -99,7 +97,7 @@ class TableOrder:
         self._timeline = Timeline.of(self.n_rows, times, self.budget, self.time.name)
 
     def get_timeline(self) -> Timeline:
-        """Call it after a pass through `note_times`."""
+        """Give each row's place in time. Call it after a pass through `note_times`."""
         if self.time is None and self._timeline is None:
             self._timeline = Timeline.of(self.n_rows, None, self.budget, is_guess=self.is_guess)
         assert self._timeline is not None
@@ -107,7 +105,7 @@ class TableOrder:
 
 
 def _list_passing_fields(times: list["EventTime"], encoder: "Encoder") -> list[str]:
-    """A whole column that the user has given a role stays."""
+    """List the fields that cannot apply to later rows, less those that were given a role."""
     fields = (name for time in times for name in time.list_passing_fields())
     return [name for name in fields if name not in encoder.roles]
 
@@ -121,26 +119,6 @@ def _read_head(encoder: "Encoder", read_blocks: ReadBlocks) -> list["TableBlock"
         if (n_left := n_left - table.n_rows) <= 0:
             break
     return head
-
-
-def check_encoded_time(given: str) -> None:
-    if given not in ("auto", ROWS, NO_TIME):
-        raise SettingError(
-            f"time is {given!r}, but only a table's columns have names; use {ROWS!r} if the rows "
-            f"are in the order of time, or else {NO_TIME!r}."
-        )
-
-
-def find_encoded_timeline(data: RowSource, given: str) -> Timeline | None:
-    """Follow the parameter `time` for rows of entries. A copy has the place of its original."""
-    is_guess = is_auto(given)
-    if given == NO_TIME or not data.n_rows or (is_guess and not are_ordered(data.blocks())):
-        return None
-    copies = find_encoded_copies(data)
-    if is_guess and copies:  # Their random split keeps them together.
-        return None
-    times = copies.originals if copies else None
-    return Timeline.of(data.n_rows, times, _get_budget(data), is_guess=is_guess)
 
 
 def hold_out_latest(
@@ -187,10 +165,6 @@ def _have_several_labels(data: RowSource, mask: Array) -> bool:
             if len(labels := move(block.labels, np)[(mask[rows] == is_held) & counts]):
                 found |= {labels.min(), labels.max()}
     return all(len(found) > 1 for found in labels_by_part.values())
-
-
-def _get_budget(data: RowSource) -> Budget:
-    return Budget.of() if isinstance(data, Dataset) else data.budget
 
 
 def _collect_like(data: RowSource, blocks: Iterator[Dataset]) -> RowSource:

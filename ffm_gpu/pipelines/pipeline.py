@@ -45,7 +45,7 @@ class SearchResult(NamedTuple):
 
 
 def _unpack_params(saved: dict[str, Any]) -> dict[str, Any]:
-    """JSON has made lists of the joins, and a dict was saved as its items."""
+    """Restore the joins, which JSON has made lists, and the dicts, which were saved as items."""
     params = dict(saved)
     for name, value in params.items():
         if isinstance(value, list):
@@ -70,7 +70,7 @@ class Pipeline:
 
     @classmethod
     def of(cls, source: Any) -> "Pipeline":
-        """That of an `FFM` or a fitted estimator, whose weights must be at hand."""
+        """Give the pipeline of an `FFM` or a fitted estimator, whose weights must be at hand."""
         if hasattr(source, "get_pipeline"):
             source = source.get_pipeline()
         pipeline = cls(source) if isinstance(source, FFM) else source
@@ -113,7 +113,7 @@ class Pipeline:
         return f"the {kind} that {label} is {self.classes[1]}"
 
     def select_class(self, label: Any) -> "Pipeline":
-        """One whose raw score is the logit of this one of several classes. It is for explaining."""
+        """Give a pipeline, for explaining, whose raw score is the logit of one class of several."""
         model = self.model
         if (number := find_class(model.state, label, self.classes)) is None:
             return self
@@ -130,7 +130,7 @@ class Pipeline:
         return [fields[field][0] for field in ids]
 
     def encode(self, rows: Any, offset: Any = None, owner: str = "Encoder") -> Dataset:
-        """A Dataset as it is, or whatever else the pipeline takes from memory.
+        """Encode rows in memory. A Dataset is only checked.
 
         The `offset` is by default that of the Dataset, or of the table's column.
         """
@@ -168,7 +168,7 @@ class Pipeline:
     def scan_tables(
         self, files: Files, label: str | None = None, ids: Sequence[str] = ()
     ) -> Iterator["Table"]:
-        """Blocks to score, read as the training files were. They may lack the label."""
+        """Give blocks to score, read as the training files were. They may lack the label."""
         from ffm_gpu.data.dialect import Expected
         from ffm_gpu.data.table_files import TableFiles
 

@@ -65,7 +65,7 @@ def refit_columns(weights: Weights, sides: Sides, users: Array, items: Array) ->
 
 
 def _solve_ridge(matrix: csr_matrix, targets: Array) -> Array:
-    """By conjugate gradients, for all targets at once; scikit-learn takes them one by one."""
+    """Solve a ridge regression by conjugate gradients, for all targets at once."""
     diagonal = np.asarray(matrix.power(2).sum(axis=0)).T + _RIDGE_PENALTY
     wanted = matrix.T @ targets
 

@@ -224,7 +224,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def unpack(cls, model: FFM, attachment: Attachment) -> Self:
-        """For a file, call it under `refusing_faults`."""
+        """Rebuild a saved recommender. For a file, call it under `refusing_faults`."""
         header = attachment.header
         model.state.history = [Epoch(*line) for line in header["history"]]
         model.state.best_epoch = header["best_epoch"]

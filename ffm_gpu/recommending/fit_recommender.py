@@ -31,12 +31,11 @@ from ffm_gpu.recommending.id_tables import (
 )
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.products import limit_blas
-from ffm_gpu.recommending.ranking_trials import Split, search
+from ffm_gpu.recommending.ranking_trials import RankingTrials
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import Side, Sides
 from ffm_gpu.recommending.softmax import TrainingSet, train
-from ffm_gpu.search.samples import Candidate
-from ffm_gpu.search.trials import Trial
+from ffm_gpu.search.trials import Candidate, Trial
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import make_callbacks
 from ffm_gpu.training.fit import FitOptions
@@ -153,7 +152,7 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
         device = _choose_device(params, get_data(chosen["recency"]), chosen["n_factors"], n_likely)
 
     def make_model(candidate: Candidate) -> FFM:
-        """With the squared loss, whose link is none, it predicts the plain score."""
+        """Make an untrained FFM. Under the squared loss, it predicts the plain score."""
         given = {name: getattr(params, name) for name in ("batch_size", "n_jobs")}
         given |= {name: value for name, value in candidate.items() if name != "recency"}
         fixed: dict[str, Any] = {"normalize": False, "loss": "squared", "random_state": seed}
@@ -165,8 +164,10 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
         rest, held = log.split(stopping.held_out, seed)
         if len(held) >= _FEWEST_TO_STOP:
             n_trials = 1 if n_trials is None and len(held) < _FEWEST_TO_SEARCH else n_trials
-            split = Split(rest, held, sides, options)
-            validated, chosen, trials = search(make_model, split, chosen, free, n_trials)
+            search = RankingTrials(make_model, rest, held, sides, options, free, n_trials)
+            best, trials = search.find_best_fit(chosen)
+            validated, chosen = best.model, dict(best.candidate)
+            del search  # Its rows and its other model leave their room to the final fit.
             n_epochs = validated.best_epoch
 
     model = make_model(chosen)

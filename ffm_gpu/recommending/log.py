@@ -76,12 +76,12 @@ class Log:
         return (self.users << 32) + self.items
 
     def list_queries(self) -> "Log":
-        """Of a merged log: the first row of each."""
+        """Give the first row of each query of a merged log."""
         assert self.offsets is not None
         return self.take(self.offsets[:-1])
 
     def list_seen(self, n_users: int) -> Rows:
-        """Of a history: a row for each user, with its items as features and their weights."""
+        """Turn a history into a row for each user, with the items as features and their weights."""
         offsets = running_total(np.bincount(self.users, minlength=n_users))
         return Rows(self.items.astype(np.int32), self.weights.astype(np.float32), offsets)
 

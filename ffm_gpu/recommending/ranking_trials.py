@@ -1,10 +1,9 @@
-"""The search of `ffm_gpu.search`, with trials that are judged by the NDCG of each query."""
+"""The recommender's fit, measure and steps for the search. It judges by each query's NDCG."""
 
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -14,10 +13,9 @@ from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import Sides
 from ffm_gpu.recommending.softmax import NDCG, TrainingSet, train
-from ffm_gpu.search.samples import Candidate
-from ffm_gpu.search.trials import Fit, SearchOptions, Trial, Trials
+from ffm_gpu.search.trials import Candidate, Fit, Steps, Trial, Trials
+from ffm_gpu.training.callbacks import Callback
 from ffm_gpu.training.fit import FitOptions
-from ffm_gpu.training.schedule import round_to_two_digits
 from ffm_gpu.utils.arrays import Array
 
 _TOP_K, _MOST_VALID_QUERIES = 10, 5000
@@ -30,82 +28,59 @@ _STEPS = {
 }
 
 
-class Split:
-    """A log's training and validation parts, in the place of a search's sample.
+class RankingTrials(Trials):
+    """Trains on `rest`, and validates on `held`.
 
-    Fewer users or items would be another task. So a large log gets fewer trials, or only one.
+    A sample of the users or items would be another task. So a large log gets fewer trials instead.
     """
 
-    share = 1.0
-
-    def __init__(self, rest: Log, held: Log, sides: Sides, options: FitOptions) -> None:
+    def __init__(
+        self,
+        make_model: Callable[[Candidate], FFM],
+        rest: Log,
+        held: Log,
+        sides: Sides,
+        options: FitOptions,
+        free: Collection[str],
+        n_trials: int | None,
+    ) -> None:
+        super().__init__(free, n_trials, NDCG)
+        self._make_model, self._sides, self._options = make_model, sides, options
         history, held = rest.to_history(), held.merge_repeats()
         log = rest.merge_repeats() if rest.context else history
-        self.get_train = lru_cache(1)(lambda recency: TrainingSet(log, history, sides, recency))
+        self._get_train = lru_cache(1)(partial(TrainingSet, log, history, sides))
         runs = Rows(np.arange(len(held)), offsets=held.offsets)
         runs = runs.take(np.arange(0, len(runs), math.ceil(len(runs) / _MOST_VALID_QUERIES)))
         self._held = replace(held.take(runs.features), offsets=runs.offsets)
-        self._sides, self._seen, self.options = sides, history.list_seen(len(sides.users)), options
+        self._seen = history.list_seen(len(sides.users))
 
-    def measure(self, model: FFM) -> Array:
-        """The NDCG of each held-out query."""
+    def find_best_fit(self, defaults: Candidate) -> tuple[Fit, list[Trial]]:
+        """Run the whole search, and give its best fit, which has stopped early, and all trials."""
+        if self.free and self.n_trials != 1 and self.run(defaults):
+            self.take_steps()
+            return self.fits[self.choose().number], self.log
+        self.train(fit := self.start(defaults))  # If they failed as a trial, this says why.
+        return fit, []
+
+    def start(self, candidate: Candidate) -> Fit:
+        model = self._make_model(candidate)
+        work = self._get_train(candidate["recency"]).count_work(candidate["n_factors"])
+        return Fit(candidate, None, model, work, self._options.stopping.max_epochs)
+
+    def train(self, fit: Fit, *callbacks: Callback) -> None:
+        options = replace(self._options, callbacks=(*callbacks, *self._options.callbacks))
+        data = self._get_train(fit.candidate["recency"])
+        train(fit.model, data, options, lambda: float(self._measure(fit.model).mean()))
+
+    def is_better(self, fit: Fit, rival: Trial, n_errors: float) -> bool:
+        gains = self._measure(fit.model) - self._measure(self.fits[rival.number].model)
+        return bool(gains.mean() > n_errors * gains.std() / math.sqrt(len(gains)))
+
+    def list_steps(self) -> Steps:
+        return [(name, partial(self.scale, name, *step)) for name, step in _STEPS.items()]
+
+    def _measure(self, model: FFM) -> Array:
+        """Measure the NDCG of each held-out query."""
         retriever = Retriever(model.state, model.backend, self._sides, self._seen)
         with model.backend.activate():
             return retriever.measure(self._held, retriever.all_items, _TOP_K)["ndcg"]
-
-    def train(self, model: FFM, candidate: Candidate, options: FitOptions) -> None:
-        data = self.get_train(candidate["recency"])
-        train(model, data, options, lambda: float(self.measure(model).mean()))
-
-
-class _RankingTrials(Trials):
-    def __init__(
-        self, make_model: Callable[[Candidate], FFM], split: Any, options: SearchOptions
-    ) -> None:
-        super().__init__(split, options, on_trial=lambda trials: None)
-        self._make_model, self._split, self._metric = make_model, split, NDCG
-
-    def _start(self, candidate: Candidate) -> Fit:
-        work = self._split.get_train(candidate["recency"]).count_work(candidate["n_factors"])
-        most_epochs = self.options.stopping.max_epochs
-        return Fit(candidate, self._split, self._make_model(candidate), work, most_epochs)
-
-    def _run_fit(self, fit: Fit, options: FitOptions) -> None:
-        callbacks = *options.callbacks, *self._split.options.callbacks
-        self._split.train(fit.model, fit.candidate, replace(options, callbacks=callbacks))
-
-    def _is_better(self, fit: Fit, rival: Trial, n_errors: float) -> bool:
-        gains = self._split.measure(fit.model) - self._split.measure(self.get_fit(rival).model)
-        return bool(gains.mean() > n_errors * gains.std() / math.sqrt(len(gains)))
-
-    def scale(self, name: str, factor: float, most: float) -> bool:
-        """Multiply it again and again. Gives whether that helped at all."""
-        start = self.best
-        while True:
-            value = self.best.params[name] * factor
-            value = value if name == "n_factors" else round_to_two_digits(value)
-            if value > most or not self.run(self.best.params | {name: value}):
-                return self.best is not start
-
-
-def search(
-    make_model: Callable[[Candidate], FFM],
-    split: Split,
-    defaults: Candidate,
-    free: Collection[str],
-    n_trials: int | None,
-) -> tuple[FFM, dict[str, Any], list[Trial]]:
-    """The best model, which has stopped early, its parameters, and all trials."""
-    model, options = make_model(defaults), split.options
-    if free and n_trials != 1:
-        shared = model.settings, options.stopping, None, model.device_options, model.state.seed
-        trials = _RankingTrials(make_model, split, SearchOptions(*shared, n_trials))
-        if trials.run(defaults):  # Otherwise the fit below will say why not.
-            for name, (factors, most) in _STEPS.items():
-                for factor in factors if name in free else ():
-                    if trials.scale(name, factor, most):
-                        break
-            fit = trials.get_fit(trials.choose())
-            return fit.model, dict(fit.candidate), trials.log
-    split.train(model, defaults, options)
-    return model, dict(defaults), []

@@ -241,7 +241,7 @@ class Retriever:
     def measure(
         self, log: Log, candidates: Candidates, top_k: int, exclude_seen: bool = True
     ) -> dict[str, Array]:
-        """For each query of a merged log, whose items are places among the candidates."""
+        """Measure each query of a merged log, whose items are places among the candidates."""
         asked, wanted = log.list_queries(), Rows(log.items, offsets=log.offsets)
         queries = self.sides.make_queries(asked.users, asked.context)
         seen = self._list_seen(asked.users, candidates, exclude_seen)
@@ -341,7 +341,7 @@ class Retriever:
 
     @classmethod
     def unpack(cls, state: State, backend: Backend, attachment: Attachment) -> "Retriever":
-        """For a file, call it under `refusing_faults`."""
+        """Rebuild a saved retriever. For a file, call it under `refusing_faults`."""
         (whole, tensors), layout = attachment, state.weights.layout
         header = whole["params"] | whole["recommender"]  # Format 3 has some only as parameters.
         users, items = (Side.unpack(header[n], f"{n}.", tensors) for n in ("users", "items"))

@@ -40,7 +40,7 @@ def make_empty_rows(n_rows: int) -> Rows:
 
 
 def stack_rows(parts: Sequence[Rows]) -> Rows:
-    """One below the other."""
+    """Put the parts one below the other."""
     arrays = [(rows.features, rows.values, np.diff(rows.entries()[0])) for rows in parts]
     features, values, lengths = map(np.concatenate, zip(*arrays, strict=True))
     return Rows(features, values, running_total(lengths))
@@ -70,7 +70,7 @@ class Columns:
         return self.encoder.n_features if self.encoder else 0
 
     def encode(self, table: Table, scale: float = 1) -> Rows | None:
-        """None if `table` has no rows, or none of the columns. If it has any, it must have all."""
+        """Encode all columns of `table`, or give None if it has no rows or none of the columns."""
         if self.encoder is None or table.n_rows == 0:
             return None
         if set(self.names).isdisjoint(table.respell(self.names).columns):
@@ -217,7 +217,7 @@ def take_known(rows: Rows, numbers: Array) -> Rows:
 
 
 def renumber(rows: Rows, numbers: Array) -> Rows:
-    """With the new number of each feature, and without those whose number is `ABSENT`."""
+    """Give each feature its new number, and drop those whose number is `ABSENT`."""
     offsets, _, features, values = rows.entries()
     is_kept = numbers[features] != ABSENT
     return Rows(numbers[features[is_kept]], values[is_kept], running_total(is_kept)[offsets])

@@ -80,13 +80,13 @@ class TrainingSet:
         return max(_SMALLEST_BATCH, round(size))
 
     def count_work(self, n_factors: int) -> float:
-        """Of an epoch, in the search's unit."""
+        """Count the work of an epoch, in the search's unit."""
         n_scores = len(self.queries) * min(len(self.items), self.choose_batch_size())
         n_entries = len(self.log) * self.items.features.size / len(self.items)
         return float(n_factors * (n_scores + 20 * n_entries))
 
     def find_features(self) -> Array:
-        """Whether each one is trained."""
+        """Tell for each feature whether it is trained."""
         is_present = np.zeros(self.sides.n_features, dtype=bool)
         is_present[self.queries.features] = True
         is_present[self.items.take(np.flatnonzero(self.popularity)).features] = True

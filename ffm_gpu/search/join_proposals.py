@@ -75,7 +75,7 @@ class _ScoreTest:
         self.n_tests = 0
 
     def score(self, join: Parts) -> float:
-        """In standard errors. A mean residual counts only with its own sign."""
+        """Give the join's score in standard errors. A mean residual counts only with its sign."""
         terms = self._list_terms(join) * self._valid
         by_mean, by_novelty = terms.sum(axis=1) / np.sqrt((terms * terms).sum(axis=1) + _TINY)
         return math.hypot(max(by_mean, 0), by_novelty)
@@ -86,7 +86,7 @@ class _ScoreTest:
             self._valid = self._valid - term * (term * self._valid).sum() / (term @ term + _TINY)
 
     def _list_terms(self, join: Parts) -> Array:
-        """Of the shape (2, n_valid), each with the mean 0."""
+        """Give both terms, in the shape (2, n_valid), each with the mean 0."""
         if join not in self._kept:
             if len(self._kept) > 2 * _N_PAIRS_KEPT:
                 self._kept.clear()

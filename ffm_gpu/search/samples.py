@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,12 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.timeline import Timeline, number_blocks, select_rows
 from ffm_gpu.params import DEFAULT_N_FACTORS
+from ffm_gpu.search.trials import Candidate
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, uniform
 
 if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
-
-Candidate: TypeAlias = Mapping[str, Any]
-"""A value for each parameter that a search may choose."""
 
 _MOST_EPOCH_WORK, _MOST_ROWS = 1.3e9, 2**20  # The work is that of 150,000 rows of 39 fields.
 _LIKELY_EPOCHS, _LIKELY_SHAPES = 100, 7  # in all trials; a GPU compiles kernels for each shape
@@ -66,7 +64,7 @@ class Sample(ABC):
         self._seed, self._key = seed, np.uint64(derive_key(seed, Purpose.SEARCH))
 
     def list_defaults(self) -> dict[str, Any]:
-        """The values that "auto" has for the parameters of the encoding, if there are any."""
+        """Give the values that "auto" has for the parameters of the encoding, if there are any."""
         return {}
 
     @abstractmethod
@@ -76,11 +74,11 @@ class Sample(ABC):
     def propose_joins(
         self, candidate: Candidate, residuals: list[Array]
     ) -> tuple[list[Any], float]:
-        """See `joins.propose_joins`."""
+        """See `join_proposals.propose_joins`."""
         return [], 0
 
     def _draw(self, numbers: Array) -> Array:
-        """Which of the rows with these numbers are in the sample."""
+        """Tell which of the rows with these numbers are in the sample."""
         return uniform(self._key, numbers.astype(np.uint64)) < self.share
 
     def _choose_valid(self, timeline: Timeline | None) -> Callable[[Array], Array]:
@@ -93,12 +91,12 @@ class Sample(ABC):
         return lambda numbers: uniform(self._key, numbers.astype(np.uint64)) < limit
 
     def _thin(self, numbers: Array, n_rows: int) -> Array:
-        """Which of these rows of an `eval_set` validate."""
+        """Tell which of these rows of an `eval_set` validate."""
         return uniform(self._key, numbers.astype(np.uint64)) < self.most_rows / n_rows
 
 
 class EncodedSample(Sample):
-    """Of rows whose encoding is given."""
+    """A sample of rows that are encoded already, and so are the same for every candidate."""
 
     def __init__(
         self,
@@ -133,6 +131,6 @@ class EncodedSample(Sample):
 
 
 def _count_entries(data: RowSource) -> int:
-    """In a row of the first block, on average."""
+    """Count the entries that a row of the first block has on average."""
     block = next(data.blocks())
     return round(int(block.rows.features.size) / max(1, len(block)))

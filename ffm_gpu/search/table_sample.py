@@ -15,14 +15,15 @@ from ffm_gpu.encoding.fields import Masking
 from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.new_values import NewValues
 from ffm_gpu.search.join_proposals import propose_joins
-from ffm_gpu.search.samples import Candidate, Encoded, Sample
+from ffm_gpu.search.samples import Encoded, Sample
+from ffm_gpu.search.trials import Candidate
 from ffm_gpu.utils.arrays import Array
 
 ReadBlocks = Callable[[], Iterable[TableBlock]]
 
 
 class TableSample(Sample):
-    """The columns are encoded once for each `min_count` and `n_coarse_bins`.
+    """Raw rows, whose columns are encoded once for each `min_count` and `n_coarse_bins`.
 
     Joins and crosses are added to those rows. Validation rows shape no encoder.
     """
@@ -121,5 +122,5 @@ def _number_blocks(blocks: Iterable[TableBlock]) -> Iterator[tuple[TableBlock, A
 
 
 def _select(block: TableBlock, mask: Array) -> list[TableBlock]:
-    """No block for no rows."""
+    """Give the rows of `mask` as a list of one block, or of none if there are no such rows."""
     return [block.select(mask)] if mask.any() else []

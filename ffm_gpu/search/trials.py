@@ -1,30 +1,23 @@
-"""Fit candidates on a sample and judge them, within a budget of work.
+"""The search: fit candidates and keep the best, one parameter at a time, within a budget of work.
 
 Work is counted, not timed, so that one seed gives one result on each kind of device.
 """
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
-from ffm_gpu.backends.base import Layout
-from ffm_gpu.backends.work import count_row_work
-from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.data.vocabulary import Vocabulary
 from ffm_gpu.errors import DataError, DivergenceError, OutOfMemoryError
-from ffm_gpu.metrics import EvalMetric, Metric, has_one_label
-from ffm_gpu.model import FFM, DeviceOptions
-from ffm_gpu.params import Settings, Stopping
-from ffm_gpu.search.samples import Candidate, Encoded, Sample
+from ffm_gpu.metrics import Metric
+from ffm_gpu.model import FFM
 from ffm_gpu.state import Epoch
-from ffm_gpu.training.callbacks import OnEpochEnd
-from ffm_gpu.training.fit import FitOptions
-from ffm_gpu.utils.arrays import Array, move
+from ffm_gpu.training.callbacks import Callback, OnEpochEnd
+from ffm_gpu.training.schedule import round_to_two_digits
+from ffm_gpu.utils.arrays import Array
 
 # Unless a count of trials is given, they may together take the work of so many epochs of the
 # defaults, and no more than about half a minute, of one core or of a GPU.
@@ -33,14 +26,15 @@ _TRIAL_SHARE = 0.4  # of the budget, that one fit may take
 # Beyond that share, and beyond so many weights, a fit on all rows may exceed the defaults' by this.
 _MOST_WEIGHTS, _MOST_EXCESS = 2**26, 1.25
 _GPU_ROOM = 8  # A GPU's model may have so many times more weights: with its copies, 8 GB.
-_SCORING_WORK = 0.25  # of training's
 
 # A gain must pass this many standard errors to be followed up, and this many to leave the defaults.
 _ERRORS_TO_FOLLOW, _ERRORS_TO_LEAVE = 1.0, 2.0
-# It must also be this share of the loss or the metric, and more for each doubling of a row's work,
-# which every prediction will pay.
-_LEAST_GAIN, _GAIN_PER_DOUBLING = 5e-4, 2e-3
-_N_HALVES = 16
+
+Candidate: TypeAlias = Mapping[str, Any]
+"""A value for each parameter that a search may choose."""
+
+Steps: TypeAlias = Sequence[tuple[str, Callable[[], object]]]
+"""Parameters, each with a function that tries other values for it."""
 
 
 class Trial(NamedTuple):
@@ -58,64 +52,64 @@ class Trial(NamedTuple):
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class SearchOptions:
-    """What all trials share."""
-
-    settings: Settings  # Its `l2` and `learning_rate_scale` are not used.
-    stopping: Stopping
-    eval_metric: EvalMetric
-    device: DeviceOptions
-    seed: int
-    n_trials: int | None = None  # None leaves it to the budget.
-    speed: float = 1.0  # of the device, in CPU cores
-
-    @property
-    def metric(self) -> Metric | None:
-        return Metric.of(self.eval_metric, self.settings.make_loss())
-
-
 @dataclass
 class Fit:
     """A candidate's model, with what it takes to compare it with another."""
 
     candidate: Candidate
-    sample: Encoded
+    data: Any  # what `Trials.start` has prepared for `Trials.train`
     model: FFM
     epoch_work: float
     most_epochs: int
     was_stopped: bool = False
-    _raw: Array | None = field(default=None, repr=False)
+    scores: Array | None = None  # of the validation rows, once `is_better` has needed them
 
     @property
     def best(self) -> Epoch:
         return self.model.history[(self.model.best_epoch or 0) - 1]
 
-    @property
-    def raw(self) -> Array:
-        """Of the validation rows."""
-        if self._raw is None:
-            self._raw = move(self.model.raw(self.sample.valid), np, float)
-        return self._raw
 
+class Trials(ABC):
+    """Runs and logs the trials of one search, which may change the `free` parameters.
 
-class Trials:
-    """Runs the trials of one search. Those of an `earlier` run of it need not run again."""
+    A subclass gives the fit (`start` and `train`), the measure (`is_better`) and the table of
+    steps (`list_steps`). Without `n_trials`, the budget ends the search. `share` is that of all
+    rows which trials see, and `speed` that of the device, in CPU cores.
+    """
 
     def __init__(
         self,
-        sample: Sample,
-        options: SearchOptions,
-        on_trial: Callable[["Trials"], object],
-        earlier: Sequence[Trial] = (),
+        free: Collection[str],
+        n_trials: int | None,
+        metric: Metric | None,
+        share: float = 1.0,
+        speed: float = 1.0,
     ) -> None:
-        self.sample, self.options = sample, options
+        self.free, self.n_trials, self.metric = free, n_trials, metric
+        self.share, self.speed = share, speed
+        self.on_trial: Callable[[], object] = lambda: None
         self.log: list[Trial] = []
         self.work = 0.0
-        self.latest: Fit | None = None  # It may be in training.
-        self._on_trial, self._earlier, self._metric = on_trial, list(earlier), options.metric
-        self._fits: dict[int, Fit] = {}  # of the defaults and of the best, by number
-        self._budget = self._most_work = self._most_weights = math.inf
+        self.fits: dict[int, Fit] = {}  # of the defaults and of the best, by the trial's number
+        self.most_work = self.most_weights = math.inf  # of a fit on all rows
+        self._budget = math.inf
+        self._in_training: Fit | None = None
+
+    @abstractmethod
+    def start(self, candidate: Candidate) -> Fit | None:
+        """Make an untrained model, unless its fit on all rows would be too large or too slow."""
+
+    @abstractmethod
+    def train(self, fit: Fit, *callbacks: Callback) -> None:
+        """Train the model, and validate it after each epoch."""
+
+    @abstractmethod
+    def is_better(self, fit: Fit, rival: Trial, n_errors: float) -> bool:
+        """Tell whether `fit` beats the `rival` by more than so many standard errors."""
+
+    @abstractmethod
+    def list_steps(self) -> Steps:
+        """List the steps in the order in which they are taken."""
 
     @property
     def best(self) -> Trial:
@@ -127,174 +121,94 @@ class Trials:
         return bool(self.log) and self.log[0].outcome == "better"
 
     @property
-    def is_resuming(self) -> bool:
-        return len(self.log) < len(self._earlier)
-
-    @property
     def has_run_out(self) -> bool:
-        return self.work >= self._budget or len(self.log) == self.options.n_trials
+        return self.work >= self._budget or len(self.log) == self.n_trials
 
     def run(self, candidate: Candidate) -> bool:
-        """Whether it is the best so far. One that was tried before, or is too costly, is not."""
+        """Try a candidate, and tell whether it is the best so far. None is tried twice."""
         if self.has_run_out or any(trial.params == candidate for trial in self.log):
             return False
-        number = len(self.log) + 1
-        if number <= len(self._earlier) and self._earlier[number - 1].params == candidate:
-            self.log.append(self._earlier[number - 1])
-        elif trial := self._try(number, candidate):
-            self._earlier.clear()
-            self.log.append(trial)
-        else:
+        if (trial := self._try(len(self.log) + 1, candidate)) is None:
             return False
-        self.work += self.log[-1].work
-        if number == 1 and self.has_best:
+        self.log.append(trial)
+        self.work += trial.work
+        if trial.number == 1 and self.has_best and self.n_trials is None:
             self._set_limits()
-        if not self.is_resuming:
-            self._on_trial(self)
-        return self.log[-1].outcome == "better"
+        self.on_trial()
+        return trial.outcome == "better"
 
-    def get_fit(self, trial: Trial) -> Fit:
-        """Of the first or the best trial. One from an earlier run is fitted again."""
-        if trial.number not in self._fits:
-            fit = self._start(trial.params)
-            assert fit is not None
-            self._fits[trial.number] = self._train(fit, rival=None)
-        return self._fits[trial.number]
+    def take_steps(self) -> None:
+        """Go through the table of steps once. Call it after a `run` of the defaults."""
+        for name, step in self.list_steps():
+            if name in self.free and not self.has_run_out:
+                step()
 
-    def peek(self) -> Fit | None:
-        """The best fit that is at hand."""
-        if self._fits:
-            return self._fits[max(self._fits)]
-        return self.latest if self.latest and self.latest.model.state.is_fitted else None
+    def change(self, **changes: Any) -> bool:
+        """`run` the best candidate with those of the `changes` that are free."""
+        allowed = {name: value for name, value in changes.items() if name in self.free}
+        return self.run(self.best.params | allowed)
+
+    def scale(self, name: str, factors: Sequence[float], most: float = math.inf) -> None:
+        """Multiply a parameter by the first of the `factors` that helps, for as long as it does."""
+        start = self.best
+        for factor in factors:
+            while True:
+                value = self.best.params[name] * factor
+                value = value if name == "n_factors" else round_to_two_digits(value)
+                if value > most or not self.change(**{name: value}):
+                    break
+            if self.best is not start:
+                return
 
     def choose(self) -> Trial:
-        """The best trial, unless its gain over the defaults may be noise."""
+        """Give the best trial, or the first if the gain over it may be noise."""
         first, best = self.log[0], self.best
-        if best is not first and self._is_better(self.get_fit(best), first, _ERRORS_TO_LEAVE):
+        if best is not first and self.is_better(self.fits[best.number], first, _ERRORS_TO_LEAVE):
             return best
         return first
 
-    def measure_gain(self, earlier: Trial) -> float:
-        """The best trial's, as a share of the `earlier` one's loss or metric."""
-        before = self._get_error(earlier)
-        return (before - self._get_error(self.best)) / (abs(before) or 1)
+    def peek(self) -> Fit | None:
+        """Give the best fit that is at hand, which may be the first one in mid-training."""
+        if self.fits:
+            return self.fits[max(self.fits)]
+        fit = self._in_training
+        return fit if fit and fit.model.state.is_fitted else None
 
-    def find_residuals(self) -> list[Array]:
-        """The best trial's, times their weights, on the training and on the validation rows."""
-        fit, residuals = self.get_fit(self.best), []
-        for data in fit.sample[:2]:
-            labels, weights = self._read_targets(data)
-            raw = move(fit.model.raw(data), np, float)
-            loss, scale = fit.model.state.loss, fit.model.state.scale
-            derivatives = loss.derivative(raw, labels) * (scale.spread / scale.loss_unit)
-            residuals.append(derivatives.T * (1 if weights is None else weights / weights.mean()))
-        if residuals[0].ndim == 2:  # Of several classes, the one with the most left to learn.
-            number = residuals[1].var(axis=1).argmax()
-            return [each[number] for each in residuals]
-        return residuals
+    def get_error(self, trial: Trial) -> float:
+        """Give the trial's loss or metric, with the sign by which lower is better."""
+        return Epoch(0, 0, trial.valid_loss, 0, trial.valid_metric).error(self.metric)
 
     def _set_limits(self) -> None:
-        if self.options.n_trials is None:
-            first, share = self.get_fit(self.log[0]), self.sample.share
-            self._budget = min(_BUDGET_EPOCHS * first.epoch_work, self.options.speed * _MOST_WORK)
-            self._most_work = max(_TRIAL_SHARE * self._budget, _MOST_EXCESS * self.work / share)
-            n_weights = first.model.state.weights.table.size
-            room = _MOST_WEIGHTS * min(self.options.speed, _GPU_ROOM)
-            self._most_weights = max(room, _MOST_EXCESS * n_weights / share)
+        first = self.fits[1]
+        self._budget = min(_BUDGET_EPOCHS * first.epoch_work, self.speed * _MOST_WORK)
+        self.most_work = max(_TRIAL_SHARE * self._budget, _MOST_EXCESS * self.work / self.share)
+        n_weights = first.model.state.weights.table.size
+        room = _MOST_WEIGHTS * min(self.speed, _GPU_ROOM)
+        self.most_weights = max(room, _MOST_EXCESS * n_weights / self.share)
 
     def _try(self, number: int, candidate: Candidate) -> Trial | None:
         start, rival = time.perf_counter(), self.best if self.log else None
         try:
-            if (fit := self._start(candidate)) is None:
+            if (fit := self.start(candidate)) is None:
                 return None
-            self._train(fit, rival)
+            self._in_training = fit
+            self.train(fit, OnEpochEnd(partial(self._cannot_catch_up, fit, rival)))
         except (DataError, DivergenceError, OutOfMemoryError):
             return Trial(number, dict(candidate), "failed")
         outcome: Any = "stopped" if fit.was_stopped else "no better"
-        if rival is None or self._is_better(fit, rival, _ERRORS_TO_FOLLOW):
-            outcome, self._fits = "better", {n: f for n, f in self._fits.items() if n == 1}
-            self._fits[number] = fit
-        best, n_epochs, self.latest = fit.best, len(fit.model.history), None
+        if rival is None or self.is_better(fit, rival, _ERRORS_TO_FOLLOW):
+            outcome, self.fits = "better", {1: self.fits.get(1, fit), number: fit}
+        best, n_epochs, self._in_training = fit.best, len(fit.model.history), None
         measures = best.valid_loss, best.valid_metric, best.number, n_epochs
         seconds = time.perf_counter() - start
         return Trial(
             number, dict(candidate), outcome, *measures, n_epochs * fit.epoch_work, seconds
         )
 
-    def _start(self, candidate: Candidate) -> Fit | None:
-        """An untrained model, unless its fit on all rows would be too large or too slow."""
-        options, sample = self.options, self.sample.encode(candidate)
-        vocabulary = Vocabulary.of_blocks([sample.train], 1)
-        n_scores = options.settings.make_loss().n_scores
-        n_records = n_scores * len(vocabulary.features)
-        sizes = len(vocabulary.fields), n_records, candidate["n_factors"]
-        layout = Layout(*sizes, field_aware=options.settings.field_aware)
-        n_entries = (
-            sample.train.rows.features.size + _SCORING_WORK * sample.valid.rows.features.size
-        )
-        epoch_work = count_row_work(n_entries, layout, n_scores) + math.prod(layout.shape)
-        share, stopping = self.sample.share, options.stopping
-        most_epochs = int(min(stopping.max_epochs, self._most_work * share / epoch_work))
-        is_too_slow = most_epochs < (self.log[0].n_epochs if self.log else 1)
-        if is_too_slow or math.prod(layout.shape) / share > self._most_weights:
-            return None
-
-        tuned = {name: candidate[name] for name in ("n_factors", "l2", "learning_rate_scale")}
-        params = vars(options.settings) | tuned | options.device._asdict()
-        model = FFM.for_data(sample.train, **params, random_state=options.seed)
-        with model.backend.activate():
-            xp = model.backend.xp
-            on_device = sample._replace(train=sample.train.moved(xp), valid=sample.valid.moved(xp))
-        return Fit(candidate, on_device, model, epoch_work, most_epochs)
-
-    def _train(self, fit: Fit, rival: Trial | None) -> Fit:
-        def cannot_catch_up(epoch: Epoch) -> bool:
-            """Not even if its latest gain lasted as long again. Early epochs tell nothing."""
-            if rival is None or not max(2, rival.best_epoch) < epoch.number == fit.model.best_epoch:
-                return False
-            before, now = (each.error(self._metric) for each in fit.model.history[-2:])
-            fit.was_stopped = now - (before - now) * epoch.number > self._get_error(rival)
-            return fit.was_stopped
-
-        stopping = replace(self.options.stopping, max_epochs=fit.most_epochs)
-        options = FitOptions(stopping, (OnEpochEnd(cannot_catch_up),))
-        self.latest = fit
-        self._run_fit(fit, replace(options, eval_metric=self.options.eval_metric))
-        return fit
-
-    def _run_fit(self, fit: Fit, options: FitOptions) -> None:
-        """With `_start` and `_is_better`, it is all that another kind of model overrides."""
-        fit.model.run_fit(*fit.sample[:2], options)
-
-    def _get_error(self, trial: Trial) -> float:
-        return Epoch(0, 0, trial.valid_loss, 0, trial.valid_metric).error(self._metric)
-
-    def _is_better(self, fit: Fit, rival: Trial, n_errors: float) -> bool:
-        """The gain varies among random halves of the rows as much as it is uncertain on all."""
-        to_beat = self._get_error(rival)
-        gain = to_beat - fit.best.error(self._metric)
-        n_doublings = max(0, math.log2(fit.epoch_work * rival.n_epochs / rival.work))
-        if not gain > (_LEAST_GAIN + _GAIN_PER_DOUBLING * n_doublings) * abs(to_beat):
-            return False
-        labels, weights = self._read_targets(fit.sample.valid)
-        if has_one_label(labels, weights):
-            return False  # Rare positives have all missed these rows, so predicting none would win.
-        loss, scores = fit.model.state.loss, (self.get_fit(rival).raw, fit.raw)
-
-        def measure(raw: Array, half: Array) -> float:
-            own_weights = None if weights is None else weights[half]
-            if self._metric:
-                return self._metric.compute(labels[half], loss.predict(raw[half]), own_weights)
-            return float(np.average(loss.value(raw[half], labels[half]), weights=own_weights))
-
-        rng, gains = np.random.default_rng(0), []
-        for _ in range(_N_HALVES):
-            half = np.flatnonzero(rng.random(len(labels)) < 0.5)
-            with suppress(ValueError, ZeroDivisionError):  # A half may lack a class.
-                gains.append(measure(scores[0], half) - measure(scores[1], half))
-        return len(gains) > 1 and bool(gain > n_errors * np.std(gains, ddof=1))
-
-    def _read_targets(self, data: Dataset) -> tuple[Array, Array | None]:
-        """On the host, with classes in [0, 1]."""
-        labels = self.options.settings.make_loss().label_reader().read(data.labels, data.source)
-        return move(labels, np, float), None if data.weights is None else move(data.weights, np)
+    def _cannot_catch_up(self, fit: Fit, rival: Trial | None, epoch: Epoch) -> bool:
+        """Stop a fit that would trail its rival even if its latest gain lasted as long again."""
+        if rival is None or not max(2, rival.best_epoch) < epoch.number == fit.model.best_epoch:
+            return False  # Early epochs tell nothing.
+        before, now = (each.error(self.metric) for each in fit.model.history[-2:])
+        fit.was_stopped = now - (before - now) * epoch.number > self.get_error(rival)
+        return fit.was_stopped

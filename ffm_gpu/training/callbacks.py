@@ -28,7 +28,7 @@ class Callback:
         """So many more rows have been trained on."""
 
     def on_epoch_end(self, epoch: Epoch) -> bool:
-        """True stops training."""
+        """Follow an epoch, and return True to stop training."""
         return False
 
     def on_undo(self) -> None:
@@ -54,7 +54,7 @@ class OnStart(Callback):
 
 
 class OnEpochEnd(Callback):
-    """One of a user's `callbacks`."""
+    """Calls one of a user's `callbacks` after each epoch."""
 
     def __init__(self, function: EpochFunction) -> None:
         self._function = function
@@ -111,7 +111,7 @@ class CallbackList(Callback):
 
 
 def make_callbacks(functions: Sequence[EpochFunction] | None, verbose: bool) -> list[Callback]:
-    """What the parameters `callbacks` and `verbose` ask for."""
+    """Make what the parameters `callbacks` and `verbose` ask for."""
     functions = () if functions is None else functions
     if not (isinstance(functions, Sequence) and all(map(callable, functions))):
         raise SettingError(f"callbacks is {functions!r:.60}; pass a list of functions.")

@@ -25,7 +25,7 @@ from ffm_gpu.formats.model_file import (
     write_origin,
     write_state,
 )
-from ffm_gpu.params import LIBFFM_L2, check_integer, check_number
+from ffm_gpu.params import check_integer, check_number
 from ffm_gpu.scoring.inputs import prepare_rows, score_rows
 from ffm_gpu.state import Epoch, Origin, State
 from ffm_gpu.training.training_data import TrainingData
@@ -46,7 +46,7 @@ UNAVERAGED = "leader"  # takes the steps where the model's table holds an averag
 
 
 def name_refit_table(name: str) -> str:
-    """Of the copy of one of the model's tables from which the refit will start."""
+    """Name the copy of one of the model's tables from which the refit will start."""
     return "start" if name == "table" else f"start_{name}"
 
 
@@ -102,7 +102,7 @@ class CheckpointFile:
         self._wait(time.monotonic() - start)
 
     def write(self, state: State, progress: Attachment) -> None:
-        """Every tensor of `progress` is shaped like the state's table."""
+        """Write the file. Every tensor of `progress` is shaped like the state's table."""
         attachment = self.attachment() if self.attachment else None
         write_state(state, self.path, attachment, checkpoint=progress)
 
@@ -123,7 +123,7 @@ def make_checkpoint_file(path: PathLike | None, every: float | None) -> Checkpoi
 
 
 def read_checkpoint(path: PathLike) -> MappedModel | None:
-    """None where there is no file yet. Any file but a checkpoint is refused, and so kept."""
+    """Map a checkpoint, or give None if there is no file yet. Any other file is refused."""
     if not is_replaced(path):
         raise SettingError(f"checkpoint is {path}, a pipe or a device; name a file.")
     if not Path(path).is_file() or Path(path).stat().st_size == 0:
@@ -164,7 +164,7 @@ class Checkpointer:
         rows: tuple[TrainingData, TrainingData | None],
         stopping: dict[str, Any],
     ) -> "Checkpointer":
-        """A checkpoint of another run is refused, unless that run has ended."""
+        """Open the file for this run. Another run's checkpoint is refused, unless it has ended."""
         layout, table = state.weights.layout.whole, state.weights.table
         saved = checkpoint.open(2 * layout.shape[0] * layout.width * table.itemsize)
         train, valid = rows
@@ -186,8 +186,6 @@ class Checkpointer:
         with refusing_faults(checkpoint.path):
             theirs = read_origin(header["origin"])
             changes = [name for name, value in header["call"].items() if call.get(name) != value]
-            if not saved.has_checksum and (header["call"]["l2"], call["l2"]) == (LIBFFM_L2, "auto"):
-                changes.remove("l2")  # It was the default when format 2 was written.
             if state.origin != theirs:
                 changes += _compare_origins(origin, theirs, state.is_seeded)
         if not changes:
@@ -229,7 +227,7 @@ class Checkpointer:
         return progress
 
     def save(self, state: State, progress: Progress, has_ended: bool = False) -> None:
-        """The file's own table is the one that the model would keep if the run stopped now."""
+        """Save the run. The file's own table is the one that the model would keep if it stopped."""
         tables = {} if has_ended else dict(progress.tables)
         if BEST in tables:
             tables["latest"] = state.weights.table
@@ -252,7 +250,7 @@ class Checkpointer:
 def refuse_other_run(path: PathLike, difference: str) -> SettingError:
     return SettingError(
         f"{path} holds an unfinished run, from which this one differs in its {difference}; "
-        "repeat that run's call to resume it, or delete the file to start anew."
+        "repeat that run's call, with the release that began it, or delete the file to start anew."
     )
 
 

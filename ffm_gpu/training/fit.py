@@ -46,8 +46,7 @@ class FitOptions:
     grow: bool | Renumbering = False  # The model does this before it calls `fit`.
     settings: Settings | None = None  # in place of the model's, from this fit on
     eval_metric: EvalMetric = None
-    seeks_copies: bool = True  # False where an encoder has merged them, from the raw rows
-    forgets: bool = True  # False where an encoder does that for the model
+    has_encoder: bool = False  # It has merged copies of rows, and it forgets for the model.
     n_given_rows: int | None = None  # if that was more than `data` has, before copies were merged
     held_out: HeldOut | None = None  # the rows of `data` that `eval_set` was made from
     check_labels: bool | None = None  # of an update, whose rows are scored first; else None
@@ -183,7 +182,9 @@ def plan_tables(
     A new feature starts at random, as in a new model. One of an encoder starts as its parent, or
     else at zero. Either way its optimiser state is new.
     """
-    forget_after = (options.settings or state.settings).forget_after if options.forgets else None
+    forget_after = (
+        None if options.has_encoder else (options.settings or state.settings).forget_after
+    )
     known = state.vocabulary
     if known and known.last_rows is not None and not forget_after:
         state = replace(state, vocabulary=Vocabulary(known.fields, known.features))
@@ -236,7 +237,9 @@ def _split(
         return _Split(train_data.load(state, backend, trains=True), n_epochs, valid, "eval_set")
     if n_epochs is None:
         if train_data.rows.n_rows >= FEWEST_ROWS_TO_SPLIT:
-            train, held = train_data.split(state, backend, stopping.held_out, options.seeks_copies)
+            train, held = train_data.split(
+                state, backend, stopping.held_out, not options.has_encoder
+            )
             if not _lacks_a_class(held, train_data.labels, state, backend):
                 return _Split(train, None, held, f"a random {stopping.held_out:.0%} of the rows")
         n_epochs = min(_EPOCHS_WITHOUT_VALIDATION, stopping.max_epochs)
@@ -244,7 +247,7 @@ def _split(
 
 
 def _lacks_a_class(held: Loader, labels: LabelStats, state: State, backend: Backend) -> bool:
-    """Rows without a positive would reward every epoch that drives predictions towards 0."""
+    """Tell whether the held-out rows lack a class, and so would reward never predicting it."""
     n_expected = len(held) * min(labels.mean, 1 - labels.mean)
     if not state.loss.is_classification or not 0 < n_expected < _SURE_COUNT:
         return False

@@ -41,7 +41,7 @@ class Loader(Protocol):
 
     @property
     def entries_per_row(self) -> float:
-        """On average, with padding counted."""
+        """The mean number of entries in a row, with padding counted."""
 
     def total_weight(self) -> float: ...
 
@@ -96,7 +96,7 @@ _MOST_READERS = 8  # One thread copies from the page cache more slowly than a GP
 
 
 def open_reader(cache: DiskCache, backend: Backend) -> Reader:
-    """Call this with the backend's device active.
+    """Make the reader of a cache's rows, while the backend's device is active.
 
     For a GPU, the rows are read straight into pinned memory, and sent on a stream of their own,
     beside the kernels. Their device memory belongs to that stream, so let no kernel outlive them.
@@ -128,7 +128,7 @@ def open_reader(cache: DiskCache, backend: Backend) -> Reader:
 
 @cache
 def _get_copy_stream(cupy: Any, device: str) -> Any:
-    """One for each device, because CuPy keeps freed memory for the stream that it was made on."""
+    """Give a device's one stream for copies. CuPy keeps freed memory for its own stream."""
     return cupy.cuda.Stream(non_blocking=True)
 
 

@@ -111,7 +111,7 @@ class Size(NamedTuple):
 
 
 def choose_l2(settings: Settings, size: Size, n_epochs: int | None) -> float:
-    """For `n_epochs`, or for stopping early."""
+    """Choose the penalty for `n_epochs`, or for stopping early."""
     if settings.l2 != "auto":
         return settings.l2
     if not settings.is_automatic:
@@ -156,7 +156,7 @@ def make_step_params(settings: Settings, n_rows: int) -> StepParams:
 def plan_schedule(
     state: State, size: Size, n_epochs: int | None, find_present: Callable[[], Array]
 ) -> Schedule:
-    """For `n_epochs`, or for stopping early. `find_present` tells which features occur."""
+    """Plan `n_epochs`, or a fit that stops early. `find_present` tells which features occur."""
     settings, is_fresh = state.settings, not state.is_fitted
     base, warm_up = make_step_params(settings, size.n_rows), None
     base = replace(base, l1=choose_l1(settings, size.relative_variance))
@@ -194,7 +194,7 @@ def plan_schedule(
 
 
 def plan_warm_up(base: StepParams, is_automatic: bool) -> WarmUp:
-    """For a new model under an adaptive optimiser, whose batch size is ours to choose."""
+    """Plan the warm-up of a new model with an adaptive optimiser and an automatic batch size."""
     if not is_automatic:
         return WarmUp(_LITERAL_FIRST_BATCH, _LITERAL_WARM_UP_STEPS)
     first_batch = max(_LEAST_FIRST_BATCH, base.batch_size // _FIRST_BATCH_DIVISOR)

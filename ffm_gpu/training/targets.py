@@ -161,7 +161,7 @@ def add_up_classes(blocks: Iterable[Any], n_classes: int) -> Array:
 
 
 def count_classes(data: RowSource) -> int:
-    """For labels that are the classes' numbers."""
+    """Count the classes, where the labels are their numbers."""
     return max(2, int(LabelStats.of(data, SoftmaxLoss()).highest) + 1)
 
 
@@ -192,7 +192,7 @@ def choose_scale(
 def _choose_log_scale(
     state: State, backend: Backend, data: RowSource, stats: LabelStats, baseline: Baseline
 ) -> tuple[Scale, bool]:
-    """One on which the automatic rate and penalty suit targets of any unit and any skew.
+    """Choose a scale on which the automatic rate and penalty suit targets of any unit and skew.
 
     Targets that vary little then train as under the squared loss, and rare events as under the
     logistic loss. A trained model keeps its scale, but for the two cases of the squared loss.
@@ -223,7 +223,7 @@ def _choose_log_scale(
 def _choose_linear_scale(
     state: State, backend: Backend, data: RowSource, stats: LabelStats
 ) -> tuple[Scale, bool]:
-    """One on which the targets have the variance 1.
+    """Choose a scale on which the targets have the variance 1.
 
     A trained model keeps its scale, unless the targets have left it:
 
@@ -255,7 +255,7 @@ def _choose_linear_scale(
 
 
 def _sample(data: RowSource, name: str) -> Array:
-    """Of one of the arrays of `PER_ROW`, on the host. It is empty if the rows lack that one."""
+    """Sample one of the arrays of `PER_ROW`, on the host. Rows that lack it give an empty one."""
     step = math.ceil(data.n_rows / _SAMPLE_ROWS)
     arrays = (block.per_row.get(name, np.empty(0)) for block in data.blocks(with_entries=False))
     return np.concatenate([move(array[::step], np) for array in arrays])

@@ -46,9 +46,9 @@ class TrainingData:
     def of(
         cls, rows: RowSource, state: State, backend: Backend, earlier: "TrainingData | None" = None
     ) -> "TrainingData":
-        """For `fit`, which scales weights to the mean 1. Rows stay on the device if they fit.
+        """Check a fit's rows, and scale their weights to the mean 1.
 
-        They leave room for the rows of an `earlier` call, which have yet to be prepared.
+        They stay on the device if they fit beside those of an `earlier` call, once prepared.
         """
         # The optimiser's state and early stopping's copy need room too.
         n_tables = 1 + max(1, len(state.optimizer.state_names))
@@ -163,7 +163,7 @@ class TrainingData:
 
 
 def warn_of_long_fields(data: Dataset) -> None:
-    """Scaled to unit length, a row with one large value has next to nothing in its other fields."""
+    """Warn of a field whose large values leave the others nothing in a row of unit length."""
     if data.rows.values is None or len(data) < _FEWEST_ROWS_TO_JUDGE:
         return
     offsets, fields, _, values = data.rows.between(0, _JUDGED_ROWS).moved(np).entries()

@@ -198,7 +198,7 @@ def test_from_grows_yesterdays_model_in_place(capsys):
 @pytest.mark.parametrize("name", [peers.LIBFFM, peers.XLEARN])
 def test_from_takes_a_peers_model(name):
     write_libffm(Dataset.from_rows([[(0, 10**6, 1.0), (40, 10**7, 1.0)]], [1]), "new.ffm")
-    assert run(f"train -r 0.1 --from {peers.model_path(name)} new.ffm model") == 0
+    assert run(f"train -r 0.1 --norm --from {peers.model_path(name)} new.ffm model") == 0
     model, old = load("model", "cpu"), peers.load_peer(name)
     assert isinstance(model, FFM)
     assert (model.n_features, model.settings.learning_rate) == (old.n_features + 2, 0.1)

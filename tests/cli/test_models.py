@@ -50,6 +50,12 @@ def test_a_converted_xlearn_model_needs_no_flag(run, form):
     assert f"optimizer state {'no' if form == 'serving' else 'yes'}" in run("info ours")
 
 
+@pytest.mark.parametrize("flag", ["--norm", "--no-norm"])
+def test_an_xlearn_model_trains_on_as_the_flag_says(run, flag):
+    run(f"train {flag} --from xlearn test.ffm ours")
+    assert load("ours", "cpu").settings.normalize == (flag == "--norm")
+
+
 @pytest.mark.parametrize(("form", "error"), [("serving-16", 5e-3), ("libffm-scalar", 0)])
 def test_converts_to_the_other_formats(run, form, error):
     run(f"convert --to {form} libffm out")
@@ -101,6 +107,8 @@ def test_info_names_the_planted_pair_of_a_table(run, flags):
         ("convert libffm ./libffm", "would be overwritten"),
         ("convert absent out", "absent: No such file"),
         ("info --rows test.ffm xlearn", "(--no-norm)"),
+        ("train --from xlearn test.ffm out", "(--no-norm)"),
+        ("train --no-norm --from libffm test.ffm out", "--no-norm differs"),
         ("info --top 0 libffm", "--top is 0"),
         ("info --plot map.png libffm", "pass --rows FILE"),
         ("info .", "Is a directory"),

@@ -82,7 +82,9 @@ def test_ctrl_c_in_a_search_saves_its_best_model(train, monkeypatch, rows):
 
 @pytest.mark.parametrize("rows", ["--no-search --label y log.csv", "log.ffm"])
 def test_cross_validation_measures_each_fold_and_then_trains_on_all_rows(train, rows):
-    lines = [line.split() for line in train(f"--quiet -t 30 -k 16 --cv 3 {rows} model")]
+    kind, *printed = train(f"--quiet -t 30 -k 16 --cv 3 {rows} model")
+    assert kind == "Cross-validating on 3 random folds."
+    lines = [line.split() for line in printed]
     assert [line[0] for line in lines] == ["fold", "1", "2", "3", "mean", "std"]
     assert lines[0][1:] == ["log_loss", "auc", "ratio"]
     areas = [float(line[2]) for line in lines[1:]]
@@ -137,6 +139,7 @@ def test_cross_validation_scores_the_future(train, flags):
 
     loss, lines = measure("")
     assert loss > 2 * measure("--time none")[0]
+    assert lines[0].startswith("Cross-validating on 2 periods of time")
     assert any(line.startswith("Validating on the la") for line in lines)
 
 
@@ -148,6 +151,7 @@ def test_cross_validation_scores_the_future(train, flags):
         ("--search -2", "--search is -2"),
         ("--loss squared --metric auc", "use 'rmse'"),
         ("--join user,item", "is for tables"),
+        ("--no-check-labels", "add --from MODEL"),
         ("--from other --search 3", "for a new model"),
     ],
 )

@@ -12,7 +12,8 @@ from pyarrow import dataset
 
 from ffm_gpu import FFM, DataError, FFMClassifier, FFMRegressor, Files, Scorer
 from ffm_gpu.data.disk_cache import DiskCache
-from ffm_gpu.pipelines.source import LabelledTables
+from ffm_gpu.pipelines.call import Hooks
+from ffm_gpu.pipelines.source import Source
 from tests.tables import visits
 
 X, Y = visits(4000)
@@ -58,9 +59,9 @@ def test_a_streamed_file_sorted_by_label_trains_as_well(suffix):
         sources.append(data)
         return FFM.for_data(data, **settings)
 
-    train = LabelledTables.of(streamed(save(frame, f"a.{suffix}")), "clicked")
+    train = Source.of_files(streamed(save(frame, f"a.{suffix}")), "clicked")
     model, expected = classifier(search=False), classifier(search=False).fit(X, Y)
-    model.run_fit(train, None, replace(model.plan_fit(), make_model=build))
+    model.run_fit(train, None, replace(model.plan_fit(), hooks=Hooks(make_model=build)))
     assert isinstance(sources[0], DiskCache)
     assert model.classes_.tolist() == ["no", "yes"]
     assert model.summary() == expected.summary()

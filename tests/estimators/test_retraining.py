@@ -202,14 +202,14 @@ def test_numbers_that_leave_their_bins_get_new_ones(first_prices):
     assert model.evaluate(later, labels)["auc"] > 0.95
 
 
-def test_a_checkpoint_of_an_earlier_release_resumes_with_its_own_encoder(tmp_path):
+def test_a_checkpoint_of_an_earlier_release_opens_as_a_model_to_train_on(tmp_path):
     recorded = json.loads((GOLDEN / "estimator_checkpoint_2.json").read_text())
     path = shutil.copy(GOLDEN / "estimator_checkpoint_2.safetensors", tmp_path / "run")
-    table, labels, epochs = recorded["table"], recorded["labels"], []
+    table, labels = recorded["table"], recorded["labels"]
     saved = load(path, "cpu")
     assert saved.predict_proba(table)[:5, 1] == pytest.approx(recorded["predictions"], abs=1e-6)
-    model = FFMClassifier(n_factors=1, max_epochs=3, callbacks=[epochs.append], device="cpu")
-    model.fit(table, labels, checkpoint=path)
-    assert [epoch.number for epoch in epochs] == [3]
-    assert (model.summary(), model.pos_label_) == (saved.summary(), "no_click")
-    assert model.history_[2].train_loss < model.history_[1].train_loss
+    with pytest.raises(SettingError, match="with the release that began it"):
+        FFMClassifier(n_factors=1, max_epochs=3, device="cpu").fit(table, labels, checkpoint=path)
+    before = saved.evaluate(table, labels)["log_loss"]
+    assert saved.partial_fit(table, labels).evaluate(table, labels)["log_loss"] < before
+    assert saved.pos_label_ == "no_click"

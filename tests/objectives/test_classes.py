@@ -175,7 +175,6 @@ def test_a_search_counts_the_work_of_each_class():
         (np.arange(90) % 4 / 2, {}, "for a continuous label outside"),
         (["yes", "no"] * 40 + ["ys"], {}, "row 80, column 'y': got 'ys' in this row alone"),
         (["yes", "no", "Yes"] * 9, {}, "got 'Yes' and also the same word in another case"),
-        (["yes", "no", "y"] * 9, {}, "delete the repeated header"),
         (Y["action"], {"pos_label": "buy"}, "pos_label .* is for two classes"),
         (Y["action"], {"negative_sampling_rate": 0.5}, "negative_sampling_rate is for two classes"),
     ],

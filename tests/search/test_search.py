@@ -13,8 +13,8 @@ from sklearn.base import clone
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 from ffm_gpu import DataError, FFMClassifier, FFMRegressor, Files, Scorer, SettingError, load
-from ffm_gpu.pipelines import searching
 from ffm_gpu.search import samples, trials
+from ffm_gpu.search.strategy import SampleTrials
 
 LIKES = np.random.default_rng(0).random((40, 40)) < 0.5  # It has no low rank.
 
@@ -219,13 +219,13 @@ def test_ctrl_c_keeps_the_best_trial(searched, interrupt_at):
 
 
 def test_ctrl_c_after_the_last_trial_keeps_the_best_one(monkeypatch):
-    def search_and_stop(own_trials, *others):
-        params = run_search(own_trials, *others)
+    def search_and_stop(own_trials):
+        params = run_search(own_trials)
         own_trials.choose = lambda: signal.raise_signal(signal.SIGINT)
         return params
 
-    run_search = searching.run_search
-    monkeypatch.setattr(searching, "run_search", search_and_stop)
+    run_search = SampleTrials.find_best_params
+    monkeypatch.setattr(SampleTrials, "find_best_params", search_and_stop)
     with pytest.raises(KeyboardInterrupt):
         (model := make_model(search=2)).fit(*VALID)
     assert len(model.trials_) == 2
@@ -239,7 +239,9 @@ def test_ctrl_c_early_in_the_final_fit_keeps_the_best_trial_too(searched):
     assert_same_model(model, searched)
 
 
-def test_a_checkpoint_holds_the_best_trial_and_resumes_the_search(searched, interrupt_at, tmp_path):
+def test_a_checkpoint_holds_the_best_trial_and_an_unfinished_search_is_repeated(
+    searched, interrupt_at, tmp_path
+):
     call = {"eval_set": VALID, "checkpoint": tmp_path / "run"}
     interrupt_at(5)
     with pytest.raises(KeyboardInterrupt):
@@ -251,7 +253,7 @@ def test_a_checkpoint_holds_the_best_trial_and_resumes_the_search(searched, inte
 
     fitted = interrupt_at(None)
     resumed = make_model().fit(TABLE, LABELS, **call)
-    assert fitted[0] == 5
+    assert set(fitted) >= {trial.number for trial in searched.trials_}
     assert without_times(resumed) == without_times(searched)
     assert_same_model(resumed, searched)
     fitted.clear()

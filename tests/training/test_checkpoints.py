@@ -241,11 +241,12 @@ def test_diverged_weights_are_never_saved():
 
 
 @pytest.mark.parametrize("name", ["checkpoint_2", "checkpoint_3"])
-def test_a_checkpoint_of_a_release_opens_and_resumes(name):
+def test_a_checkpoint_of_a_release_opens_and_resumes_with_its_settings(name):
     data, path = read_libffm(GOLDEN / "peers" / "train.ffm"), GOLDEN / f"{name}.safetensors"
     recorded = json.loads(path.with_suffix(".json").read_text())
     assert load(path, "cpu").predict(data)[:5] == pytest.approx(recorded["predictions"], abs=1e-6)
-    model, seen = FFM.for_data(data, n_factors=1, device="cpu", random_state=0), []
+    l2 = load(path, "cpu").settings.l2  # Its default has changed.
+    model, seen = FFM.for_data(data, n_factors=1, l2=l2, device="cpu", random_state=0), []
     model.fit(data, max_epochs=3, checkpoint=shutil.copy(path, "run"), callback=seen.append)
     assert [epoch.number for epoch in seen] == [3]
     assert [epoch.valid_loss for epoch in model.history[:2]] == recorded["valid_losses"]
