@@ -2,7 +2,6 @@
 
 import copy
 import math
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +24,14 @@ from ffm_gpu.formats.tensors import LazyTensor
 from ffm_gpu.losses import LossName, SoftmaxLoss
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.optimizers import OptimizerName
-from ffm_gpu.params import DEFAULT_N_FACTORS, MAX_FEATURES, Settings, Stopping, check_integer
+from ffm_gpu.params import (
+    DEFAULT_N_FACTORS,
+    MAX_FEATURES,
+    Settings,
+    Stopping,
+    check_integer,
+    choose_seed,
+)
 from ffm_gpu.scoring.catalogues import Catalogues
 from ffm_gpu.scoring.inputs import score_block
 from ffm_gpu.state import Epoch, State, check_memory
@@ -161,8 +167,7 @@ class FFM:
             layout = replace(layout, n_features=n_records)
         elif loss == SoftmaxLoss.name:
             raise SettingError("loss is 'softmax', but n_classes is not set; pass their number.")
-        seed = secrets.randbits(63) if random_state is None else random_state
-        seed = check_integer("random_state", seed, least=0)
+        seed = choose_seed(random_state)
         self.state = State(
             Weights(layout, None), settings, seed, is_seeded=random_state is not None
         )

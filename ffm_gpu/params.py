@@ -1,6 +1,7 @@
 """Hyperparameters, with their defaults and their ranges."""
 
 import math
+import secrets
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -120,6 +121,12 @@ def check_integer(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) 
         limits = f"from {least} to {most:,}" if most < 2**63 - 1 else f"of {least} or more"
         raise SettingError(f"{name} is {value!r}; use an integer {limits}.")
     return int(value)
+
+
+def choose_seed(random_state: Any) -> int:
+    """Check the given seed, or draw one if it is None."""
+    seed = secrets.randbits(63) if random_state is None else random_state
+    return check_integer("random_state", seed, least=0)
 
 
 def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:

@@ -16,8 +16,7 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.call import FitCall
-from ffm_gpu.pipelines.encoded_rows import EncodedRows
-from ffm_gpu.pipelines.fit_pipeline import fit_pipeline, open_rows
+from ffm_gpu.pipelines.fit_pipeline import EncodedRows, fit_pipeline, open_rows
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, mix
 

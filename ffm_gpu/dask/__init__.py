@@ -7,15 +7,15 @@ A fit goes down this list. On the client:
 
     api           `fit` makes a `ShardedFFM` of the model, trains that, and gathers it
     estimators    the same for an estimator, through `fit_pipeline`
-    model         `ShardedFFM.run_fit` makes the job, and calls the callbacks as it reports
+    sharded_ffm   `ShardedFFM.run_fit` makes the job, and calls the callbacks as it reports
     group         `WorkerGroup.run` starts the job on each worker, and answers its messages
-    data          Dask DataFrames, and rows on their way to the workers
+    partitions    Dask DataFrames, and rows on their way to the workers
 
 On each worker:
 
     worker        `run_job`, its context and its backend, and what outlasts a job
-    jobs          `FitJob` and `score`, and the one checkpoint of all shards
-    sharding      which weights lie on which worker, and moving them there
+    jobs          a fit and a scoring, the shard that each needs, and the one checkpoint
+    sharding      a worker's shard, and the ways to shard a model
     communicator  messages to and from the other workers
 """
 

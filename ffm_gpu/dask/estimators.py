@@ -30,7 +30,7 @@ from ffm_gpu.errors import DataError, SettingError, WorkerError
 from ffm_gpu.estimators.sklearn import FFMEstimator
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.call import FitCall, Hooks
-from ffm_gpu.pipelines.offsets import check_for_files, choose_offset
+from ffm_gpu.pipelines.labels import check_offset_for_blocks, choose_offset
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.pipelines.source import Source, read_eval_set, read_training_rows
 from ffm_gpu.training.callbacks import deferring_interrupts, make_callbacks
@@ -85,7 +85,7 @@ def encode(client: Client, estimator: Any, data: Any, offset: Any) -> Any:
     """The rows as the estimator's model takes them. The workers encode a DataFrame."""
     pipeline = _check_estimator(estimator).get_pipeline()
     if is_frame(data):
-        check_for_files(offset)
+        check_offset_for_blocks(offset)
         convert = partial(_encode_partition, estimator.encoder_, offset, pipeline.offset)
         return Partitions(client, data, convert, "data", Budget.of())
     if as_files(data):

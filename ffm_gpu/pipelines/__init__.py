@@ -1,13 +1,11 @@
 """Models with their encoders: what the estimators, the command line and Dask all hold and fit.
 
-pipeline   a model with its encoder and its classes
-fitting    the one way from labelled rows to a pipeline
-tables     its part for raw rows: the encoder and the classes
-ordering   the order of its rows in time, and the latest ones, to validate on
-searching  its search, with progress, checkpoints and Ctrl-C
-effects    what each value of a column adds to the score
-params     an estimator's parameters, and their defaults
-inputs     `X`, `y`, `sample_weight` and `eval_set` in any of their forms
-labels     classes, and labels as numbers
-offsets    an offset as a number, an array or a column
+fit_pipeline  the one way from labelled rows to a pipeline; start here
+call          what its caller passes beside the rows: parameters, an earlier model, and hooks
+source        labelled rows in any form, as blocks; and a pipeline's measures on them
+labels        labels, weights and offsets as numbers, and the classes
+table_rows    the passes over raw rows: for the classes, the encoder and the order in time
+searching     a fit's search, with progress, checkpoints and Ctrl-C
+pipeline      a model with its encoder and its classes
+effects       what each value of a column adds to the score
 """

@@ -145,7 +145,7 @@ class Pipeline:
     def choose_offset(self, rows: Any, given: Any) -> Any:
         if given is None and self.offset is None:
             return None
-        from ffm_gpu.pipelines.offsets import choose_offset
+        from ffm_gpu.pipelines.labels import choose_offset
 
         return choose_offset(rows, given, self.offset)
 
@@ -157,9 +157,9 @@ class Pipeline:
             blocks = files.scan(self.model.backend.n_threads, self.model.settings.field_aware)
             return (data.with_offset(offset) for data in blocks)
         from ffm_gpu.encoding.fitting import TableBlock
-        from ffm_gpu.pipelines.offsets import check_for_files
+        from ffm_gpu.pipelines.labels import check_offset_for_blocks
 
-        check_for_files(offset)
+        check_offset_for_blocks(offset)
         tables = self.scan_tables(files, ids=[offset] if isinstance(offset, str) else ())
         return self.encoder.transform_blocks(
             TableBlock.of(t, None, None, self.choose_offset(t, offset)) for t in tables

@@ -22,8 +22,7 @@ from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.metrics import RunningMetrics, group_auc, or_nan
-from ffm_gpu.pipelines.labels import Classes, Labels
-from ffm_gpu.pipelines.offsets import check_for_files, split_offset
+from ffm_gpu.pipelines.labels import Classes, Labels, check_offset_for_blocks, split_offset
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.utils.arrays import Array, as_array, move
 
@@ -45,7 +44,7 @@ class Source:
     # In memory, these may be given apart from the rows.
     labels: Labels | None = None
     weights: Any = None
-    # Which of the rows from a start up to a stop count, for a fold.
+    # Which of the rows from a start up to a stop count, for a fold of files.
     select: Callable[[int, int], Array] | None = None
     styles: dict[str, str] = field(default_factory=dict)  # See `Labels`.
 
@@ -77,7 +76,7 @@ class Source:
             return self
         refuse_dask(offset, "offset")
         if not self.in_memory:
-            check_for_files(offset)
+            check_offset_for_blocks(offset)
         if isinstance(offset, str):
             offset = offset.strip()
             if offset == self.label:

@@ -1,18 +1,25 @@
-"""A fit's raw rows: fit or grow their encoder, find their classes, and encode them."""
+"""A fit's raw rows: find their classes, their encoder and their order in time; encode them."""
 
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
+from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.copies import Copies
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.data.disk_cache import RowSource
+from ffm_gpu.data.disk_cache import RowSource, allocate
 from ffm_gpu.data.files import TextFormat
-from ffm_gpu.data.timeline import NO_TIME, Timeline
+from ffm_gpu.data.timeline import (
+    N_HEAD_ROWS,
+    NO_TIME,
+    ROWS,
+    Timeline,
+    are_ordered,
+)
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.event_time import EventTime
 from ffm_gpu.encoding.fields import Masking
@@ -25,8 +32,8 @@ from ffm_gpu.errors import SettingError
 from ffm_gpu.estimator_params import ENCODER_PARAMS, Params
 from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.model import FFM
+from ffm_gpu.params import is_auto
 from ffm_gpu.pipelines.call import FitCall
-from ffm_gpu.pipelines.encoded_rows import EncodedRows
 from ffm_gpu.pipelines.labels import (
     Classes,
     ClassFinder,
@@ -35,7 +42,6 @@ from ffm_gpu.pipelines.labels import (
     order_classes,
     weigh_classes,
 )
-from ffm_gpu.pipelines.ordering import TableOrder
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.pipelines.source import Source
 from ffm_gpu.search.samples import Sample
@@ -43,6 +49,8 @@ from ffm_gpu.search.table_sample import TableSample
 from ffm_gpu.training.growth import Renumbering, has_grown_for
 from ffm_gpu.training.label_check import Measures, check_update
 from ffm_gpu.training.targets import add_up_classes
+
+ReadBlocks = Callable[[], Iterator[TableBlock]]
 
 
 class TrainingBlocks:
@@ -107,7 +115,10 @@ class TrainingBlocks:
         return weigh_classes(data, self._class_weights) if self._class_weights else data
 
     def encode(
-        self, encoder: Encoder | FieldMap, blocks: Iterator[TableBlock], masking: Masking
+        self,
+        encoder: Encoder | FieldMap,
+        blocks: Iterator[TableBlock],
+        masking: Masking | None = None,
     ) -> tuple[RowSource, RowSource | None]:
         """Encode these training `blocks`, and then the validation rows."""
         data = self.train.collect(map(self.weigh, encoder.transform_blocks(blocks, masking)))
@@ -115,6 +126,16 @@ class TrainingBlocks:
             return data, None
         encoded = encoder.transform_blocks(self.valid.read(self.classes))
         return data, self.valid.collect(map(self.weigh, encoded))
+
+    def make_field_map(self) -> FieldMap | None:
+        """Give the fields of a sparse matrix's columns, or None for tables."""
+        params, earlier, rows = self._call.params, self._call.earlier, self.train.first
+        fields = params.fields
+        if fields is None and not params.field_aware and hasattr(rows, "tocsr"):
+            fields = [0] * rows.shape[-1]
+        if earlier and earlier.field_map:
+            return earlier.field_map.widen(fields)
+        return None if fields is None else FieldMap(fields)
 
     def make_pipeline(
         self, model: FFM, encoder: Encoder | FieldMap, time: str | None = None
@@ -269,7 +290,7 @@ class TableRows:
         rows = encoder.encode_columns(self._read_originals())  # It is lazy.
         encoder.fit_combinations(rows, self.n_rows, self._budget)
 
-    def _find_update_order(self, earlier: Pipeline) -> TableOrder | None:
+    def _find_update_order(self, earlier: Pipeline) -> "TableOrder | None":
         """Order an update by the model's column of times if it reads that, and else by its rows."""
         given = self._call.params.time_name
         if (name := (earlier.time or NO_TIME) if given == "auto" else given) == NO_TIME:
@@ -284,23 +305,88 @@ class TableRows:
         return self._order.note_times(blocks) if self._order else blocks
 
 
-def open_source(
-    train: Source, valid: Source | None, call: FitCall, seed: int
-) -> TableRows | EncodedRows:
-    """Make the first pass over the rows. A sparse matrix needs no other, and is encoded at once."""
-    blocks, fields = TrainingBlocks(train, valid, call), call.params.fields
-    old_map = call.earlier and call.earlier.field_map
-    if fields is None and not call.params.field_aware and hasattr(train.first, "tocsr"):
-        fields = [0] * train.first.shape[-1]
-    if fields is None and not old_map:
-        return TableRows(blocks, call, seed)
+@dataclass
+class TableOrder:
+    """What orders the rows of a table: a column of times, or else the rows' own order."""
 
-    field_map = old_map.widen(fields) if old_map else FieldMap(fields)
-    n_rows = sum(len(block.labels) for block in blocks if block.labels is not None)
-    blocks.finish(field_map)
-    data, eval_set = blocks.encode(field_map, blocks.read(), Masking(n_rows, seed))
-    wrap = partial(blocks.make_pipeline, encoder=field_map)
-    return EncodedRows(data, eval_set, replace(call, loss=blocks.loss), seed, wrap)
+    n_rows: int
+    budget: Budget
+    time: EventTime | None = None
+    is_guess: bool = False
+    passing: Sequence[str] = ()  # the fields that cannot apply to later rows
+    _timeline: Timeline | None = field(default=None, init=False)
+
+    @classmethod
+    def find(
+        cls,
+        given: str,
+        encoder: Encoder,
+        n_rows: int,
+        read_train: ReadBlocks,
+        read_valid: ReadBlocks | None,
+        budget: Budget,
+    ) -> "TableOrder | None":
+        """Follow the parameter `time`. An `eval_set` that is not later asks for no order."""
+        if given == NO_TIME:
+            return None
+        head = _read_head(encoder, read_train)
+        times = EventTime.find_all(encoder, head[0].table)
+        if given == ROWS:
+            return cls(n_rows, budget, passing=_list_passing_fields(times, encoder))
+        if not is_auto(given):
+            named = EventTime.named(given, encoder, read_train, budget)
+            times = [named, *times] if named.name in (each.name for each in times) else [named]
+        elif (
+            times
+            and read_valid
+            and not times[0].is_later_in(_read_head(encoder, read_valid)[0].table)
+        ):
+            return None
+        if times:
+            return cls(n_rows, budget, times[0], passing=_list_passing_fields(times, encoder))
+        is_ordered = are_ordered(encoder.encode_columns(head))
+        return cls(n_rows, budget, is_guess=True) if is_ordered else None
+
+    @property
+    def name(self) -> str:
+        """The value of the parameter `time` that gives this order."""
+        return self.time.name if self.time else ROWS
+
+    def note_times(self, blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
+        """Pass on all rows. The first whole pass makes the timeline, which so needs no other."""
+        if self._timeline or self.time is None:
+            yield from blocks
+            return
+        times, start = allocate(self.n_rows, np.float64, self.budget), 0
+        for block in blocks:
+            own = times[start : (start := start + block.table.n_rows)]
+            own[:] = self.time.read(block.table)[: len(own)]  # The encoder refuses further rows.
+            yield block
+        self._timeline = Timeline.of(self.n_rows, times, self.budget, self.time.name)
+
+    def get_timeline(self) -> Timeline:
+        """Give each row's place in time. Call it after a pass through `note_times`."""
+        if self.time is None and self._timeline is None:
+            self._timeline = Timeline.of(self.n_rows, None, self.budget, is_guess=self.is_guess)
+        assert self._timeline is not None
+        return self._timeline
+
+
+def _list_passing_fields(times: list[EventTime], encoder: Encoder) -> list[str]:
+    """List the fields that cannot apply to later rows, less those that were given a role."""
+    fields = (name for time in times for name in time.list_passing_fields())
+    return [name for name in fields if name not in encoder.roles]
+
+
+def _read_head(encoder: Encoder, read_blocks: ReadBlocks) -> list[TableBlock]:
+    """Give the first rows, with the encoder's names for their columns."""
+    head, n_left = [], N_HEAD_ROWS
+    for block in read_blocks():
+        table = encoder.match(block.table)
+        head.append(block._replace(table=table).select(np.arange(table.n_rows) < n_left))
+        if (n_left := n_left - table.n_rows) <= 0:
+            break
+    return head
 
 
 def _why_only_two(call: FitCall) -> str | None:

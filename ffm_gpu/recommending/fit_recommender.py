@@ -1,8 +1,7 @@
 """From raw tables to a trained model: read them, search, train, and grow for more."""
 
 import math
-import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
@@ -12,14 +11,14 @@ import pyarrow as pa
 
 from ffm_gpu.backends import choose_device
 from ffm_gpu.backends.base import Backend, Layout
-from ffm_gpu.backends.rows import find_row_numbers
+from ffm_gpu.backends.rows import Rows, find_row_numbers
 from ffm_gpu.data.table import Table, describe_absence
 from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.estimator_params import Params
 from ffm_gpu.formats.model_file import place_state
 from ffm_gpu.model import FFM
-from ffm_gpu.params import Settings, Stopping, check_integer, check_number
+from ffm_gpu.params import Settings, Stopping, check_number, choose_seed
 from ffm_gpu.pipelines.pipeline import SearchResult
 from ffm_gpu.recommending.estimates import refit_columns
 from ffm_gpu.recommending.id_tables import (
@@ -31,13 +30,12 @@ from ffm_gpu.recommending.id_tables import (
 )
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.products import limit_blas
-from ffm_gpu.recommending.ranking_trials import RankingTrials
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import Side, Sides
-from ffm_gpu.recommending.softmax import TrainingSet, train
-from ffm_gpu.search.trials import Candidate, Trial
+from ffm_gpu.recommending.softmax import NDCG, TrainingSet, train
+from ffm_gpu.search.trials import Candidate, Fit, Steps, Trial, Trials
 from ffm_gpu.state import State, check_memory
-from ffm_gpu.training.callbacks import make_callbacks
+from ffm_gpu.training.callbacks import Callback, make_callbacks
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.training.growth import Growth, enlarge
 from ffm_gpu.training.schedule import round_to_two_digits
@@ -54,6 +52,14 @@ _LIKELY_EPOCHS = 30  # of a fit that stops early and of the final one, together
 _FEWEST_EPOCHS_TO_UPDATE = 4  # A new user starts from zero, and takes one step an epoch.
 _N_TABLES = 4  # in training: the weights, their accumulator, their average and the best
 _LAUNCHES_PER_STEP = 150  # Its array operations and uploads, with room for those that launch twice.
+_TOP_K, _MOST_VALID_QUERIES = 10, 5000
+# Each parameter is multiplied by one of these for as long as that helps, up to its limit.
+_STEPS = {
+    "recency": ((2, 0), 8),
+    "l2": ((1.4, 1 / 1.4), 1),
+    "n_factors": ((2,), 128),
+    "learning_rate_scale": ((0.5, 2), 4),
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -127,8 +133,7 @@ def fit(params: RecommenderParams, interactions: Any, users: Any, items: Any) ->
     stopping = Stopping(params.n_epochs, params.max_epochs, params.patience, params.held_out)
     options = FitOptions(stopping, tuple(make_callbacks(None, params.verbose)))
     n_trials = None if params.search is True or params.search == "auto" else params.search or 1
-    seed = secrets.randbits(63) if params.random_state is None else params.random_state
-    seed = check_integer("random_state", seed, least=0)
+    seed = choose_seed(params.random_state)
     empty = Sides(Side(params.user), Side(params.item))
     sides, log, _ = _read(params, empty, 0, interactions, users, items)
 
@@ -314,3 +319,61 @@ def _check_match(side: Side, table: Table, log_ids: pa.Array, log_keys: Array) -
             f"{table.source} column {side.name!r} has no id of the interactions: it starts with "
             f"{ids[:2].to_pylist()}, and they with {log_ids[:2].to_pylist()}; spell the ids alike."
         )
+
+
+class RankingTrials(Trials):
+    """The search's fit, measure and steps. It trains on `rest`, and judges by the NDCG of `held`.
+
+    A sample of the users or items would be another task. So a large log gets fewer trials instead.
+    """
+
+    def __init__(
+        self,
+        make_model: Callable[[Candidate], FFM],
+        rest: Log,
+        held: Log,
+        sides: Sides,
+        options: FitOptions,
+        free: Collection[str],
+        n_trials: int | None,
+    ) -> None:
+        super().__init__(free, n_trials, NDCG)
+        self._make_model, self._sides, self._options = make_model, sides, options
+        history, held = rest.to_history(), held.merge_repeats()
+        log = rest.merge_repeats() if rest.context else history
+        self._get_train = lru_cache(1)(partial(TrainingSet, log, history, sides))
+        runs = Rows(np.arange(len(held)), offsets=held.offsets)
+        runs = runs.take(np.arange(0, len(runs), math.ceil(len(runs) / _MOST_VALID_QUERIES)))
+        self._held = replace(held.take(runs.features), offsets=runs.offsets)
+        self._seen = history.list_seen(len(sides.users))
+
+    def find_best_fit(self, defaults: Candidate) -> tuple[Fit, list[Trial]]:
+        """Run the whole search, and give its best fit, which has stopped early, and all trials."""
+        if self.free and self.n_trials != 1 and self.run(defaults):
+            self.take_steps()
+            return self.fits[self.choose().number], self.log
+        self.train(fit := self.start(defaults))  # If they failed as a trial, this says why.
+        return fit, []
+
+    def start(self, candidate: Candidate) -> Fit:
+        model = self._make_model(candidate)
+        work = self._get_train(candidate["recency"]).count_work(candidate["n_factors"])
+        return Fit(candidate, None, model, work, self._options.stopping.max_epochs)
+
+    def train(self, fit: Fit, *callbacks: Callback) -> None:
+        options = replace(self._options, callbacks=(*callbacks, *self._options.callbacks))
+        data = self._get_train(fit.candidate["recency"])
+        train(fit.model, data, options, lambda: float(self._measure(fit.model).mean()))
+
+    def is_better(self, fit: Fit, rival: Trial, n_errors: float) -> bool:
+        gains = self._measure(fit.model) - self._measure(self.fits[rival.number].model)
+        return bool(gains.mean() > n_errors * gains.std() / math.sqrt(len(gains)))
+
+    def list_steps(self) -> Steps:
+        return [(name, partial(self.scale, name, *step)) for name, step in _STEPS.items()]
+
+    def _measure(self, model: FFM) -> Array:
+        """Measure the NDCG of each held-out query."""
+        retriever = Retriever(model.state, model.backend, self._sides, self._seen)
+        with model.backend.activate():
+            return retriever.measure(self._held, retriever.all_items, _TOP_K)["ndcg"]

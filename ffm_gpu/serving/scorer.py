@@ -275,7 +275,7 @@ class Scorer:
     def _choose_offset(self, given: Any, rows: Any, source: str) -> Any:
         if not (isinstance(given, str) or self._offset_column):
             return given
-        from ffm_gpu.pipelines.offsets import choose_offset
+        from ffm_gpu.pipelines.labels import choose_offset
 
         return choose_offset(rows, given, self._offset_column, source)
 

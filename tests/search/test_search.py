@@ -220,11 +220,11 @@ def test_ctrl_c_keeps_the_best_trial(searched, interrupt_at):
 
 def test_ctrl_c_after_the_last_trial_keeps_the_best_one(monkeypatch):
     def search_and_stop(own_trials):
-        params = run_search(own_trials)
+        params = find_best_params(own_trials)
         own_trials.choose = lambda: signal.raise_signal(signal.SIGINT)
         return params
 
-    run_search = SampleTrials.find_best_params
+    find_best_params = SampleTrials.find_best_params
     monkeypatch.setattr(SampleTrials, "find_best_params", search_and_stop)
     with pytest.raises(KeyboardInterrupt):
         (model := make_model(search=2)).fit(*VALID)
