@@ -2,7 +2,6 @@
 
 import copy
 import math
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,14 +24,21 @@ from ffm_gpu.formats.tensors import LazyTensor
 from ffm_gpu.losses import LossName, SoftmaxLoss
 from ffm_gpu.metrics import EvalMetric
 from ffm_gpu.optimizers import OptimizerName
-from ffm_gpu.params import DEFAULT_N_FACTORS, MAX_FEATURES, Settings, Stopping, check_integer
+from ffm_gpu.params import (
+    DEFAULT_N_FACTORS,
+    MAX_FEATURES,
+    Settings,
+    Stopping,
+    check_integer,
+    choose_seed,
+)
 from ffm_gpu.scoring.catalogues import Catalogues
 from ffm_gpu.scoring.datasets import score_block
 from ffm_gpu.state import Epoch, State, check_memory
 from ffm_gpu.training import growth
 from ffm_gpu.training.callbacks import EpochFunction, OnStart, make_callbacks
 from ffm_gpu.training.checkpoint import make_checkpoint_file
-from ffm_gpu.training.fit import FitOptions, fit, take_step
+from ffm_gpu.training.fit import FitOptions, fit, grow_state, take_step
 from ffm_gpu.training.targets import count_classes
 from ffm_gpu.utils.arrays import Array, move, namespace, on_gpu
 from ffm_gpu.utils.atomic import PathLike
@@ -161,8 +167,7 @@ class FFM:
             layout = replace(layout, n_features=n_records)
         elif loss == SoftmaxLoss.name:
             raise SettingError("loss is 'softmax', but n_classes is not set; pass their number.")
-        seed = secrets.randbits(63) if random_state is None else random_state
-        seed = check_integer("random_state", seed, least=0)
+        seed = choose_seed(random_state)
         self.state = State(
             Weights(layout, None), settings, seed, is_seeded=random_state is not None
         )
@@ -307,7 +312,10 @@ class FFM:
 
     @property
     def forget_after(self) -> int | None:
-        """It may be set on a trained model, whose features then all count as just seen."""
+        """The count of rows after which an absent feature is dropped.
+
+        It may be set on a trained model, whose features then all count as just seen.
+        """
         return self.settings.forget_after
 
     @forget_after.setter
@@ -464,7 +472,7 @@ class FFM:
         adopt = OnStart(partial(setattr, self, "state"))
         options = replace(options, callbacks=(adopt, *options.callbacks))
         with self.backend.activate():
-            state = growth.grow(self.state, self.backend, train, options)
+            state = grow_state(self.state, self.backend, train, options)
             try:
                 fit(state, self.backend, train, valid, options)
             finally:

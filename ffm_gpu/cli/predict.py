@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.files import claim_output, expecting_text_to_score, open_files
 from ffm_gpu.cli.output import writing_table
+from ffm_gpu.cli.paths import claim_output, expecting_text_to_score, open_files
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.data.libffm import writing_numbers
@@ -133,7 +133,7 @@ def _write_scores(
 
 
 def _name_predictions(pipeline: Pipeline, options: Namespace) -> list[str]:
-    """As the label or its classes, which is what Kaggle asks for."""
+    """Name the output's columns as the label or its classes, which is what Kaggle asks for."""
     if (n_scores := pipeline.model.state.n_scores) > 1:
         return [str(name) for name in pipeline.classes or range(n_scores)]
     if options.raw and pipeline.classes:

@@ -14,9 +14,9 @@ import numpy as np
 from ffm_gpu.data.dataset import Dataset, check_dataset, check_encoder
 from ffm_gpu.data.files import Files, TextFormat, as_files
 from ffm_gpu.errors import SettingError
+from ffm_gpu.estimator_params import Params
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.params import Params
 from ffm_gpu.scoring.datasets import check_offset, find_class
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
@@ -28,9 +28,7 @@ if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
     from ffm_gpu.encoding.sparse import FieldMap
     from ffm_gpu.encoding.summary import Summary
-
-Classes = tuple[Any, ...]
-"""The negative class, then the positive one; or several, sorted."""
+    from ffm_gpu.pipelines.labels import Classes
 
 
 class SearchResult(NamedTuple):
@@ -47,7 +45,7 @@ class SearchResult(NamedTuple):
 
 
 def _unpack_params(saved: dict[str, Any]) -> dict[str, Any]:
-    """JSON has made lists of the joins, and a dict was saved as its items."""
+    """Restore the joins, which JSON has made lists, and the dicts, which were saved as items."""
     params = dict(saved)
     for name, value in params.items():
         if isinstance(value, list):
@@ -60,7 +58,7 @@ class Pipeline:
     model: FFM
     encoder: "Encoder | None" = None  # if it takes tables
     field_map: "FieldMap | None" = None  # if it takes sparse matrices
-    classes: Classes | None = None
+    classes: "Classes | None" = None
     label: str = "the label"
     params: Params = field(default_factory=Params)
     class_shares: Sequence[float] = ()  # of the rows that "balanced" class weights came from
@@ -72,7 +70,7 @@ class Pipeline:
 
     @classmethod
     def of(cls, source: Any) -> "Pipeline":
-        """That of an `FFM` or a fitted estimator, whose weights must be at hand."""
+        """Give the pipeline of an `FFM` or a fitted estimator, whose weights must be at hand."""
         if hasattr(source, "get_pipeline"):
             source = source.get_pipeline()
         pipeline = cls(source) if isinstance(source, FFM) else source
@@ -115,7 +113,7 @@ class Pipeline:
         return f"the {kind} that {label} is {self.classes[1]}"
 
     def select_class(self, label: Any) -> "Pipeline":
-        """One whose raw score is the logit of this one of several classes. It is for explaining."""
+        """Give a pipeline, for explaining, whose raw score is the logit of one class of several."""
         model = self.model
         if (number := find_class(model.state, label, self.classes)) is None:
             return self
@@ -132,7 +130,7 @@ class Pipeline:
         return [fields[field][0] for field in ids]
 
     def encode(self, rows: Any, offset: Any = None, owner: str = "Encoder") -> Dataset:
-        """A Dataset as it is, or whatever else the pipeline takes from memory.
+        """Encode rows in memory. A Dataset is only checked.
 
         The `offset` is by default that of the Dataset, or of the table's column.
         """
@@ -147,7 +145,7 @@ class Pipeline:
     def choose_offset(self, rows: Any, given: Any) -> Any:
         if given is None and self.offset is None:
             return None
-        from ffm_gpu.pipelines.offsets import choose_offset
+        from ffm_gpu.pipelines.labels import choose_offset
 
         return choose_offset(rows, given, self.offset)
 
@@ -159,9 +157,9 @@ class Pipeline:
             blocks = files.scan(self.model.backend.n_threads, self.model.settings.field_aware)
             return (data.with_offset(offset) for data in blocks)
         from ffm_gpu.encoding.fitting import TableBlock
-        from ffm_gpu.pipelines.offsets import check_for_files
+        from ffm_gpu.pipelines.labels import check_offset_for_blocks
 
-        check_for_files(offset)
+        check_offset_for_blocks(offset)
         tables = self.scan_tables(files, ids=[offset] if isinstance(offset, str) else ())
         return self.encoder.transform_blocks(
             TableBlock.of(t, None, None, self.choose_offset(t, offset)) for t in tables
@@ -170,7 +168,7 @@ class Pipeline:
     def scan_tables(
         self, files: Files, label: str | None = None, ids: Sequence[str] = ()
     ) -> Iterator["Table"]:
-        """Blocks to score, read as the training files were. They may lack the label."""
+        """Give blocks to score, read as the training files were. They may lack the label."""
         from ffm_gpu.data.dialect import Expected
         from ffm_gpu.data.table_reader import TableFiles
 

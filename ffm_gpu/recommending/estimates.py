@@ -9,8 +9,8 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from ffm_gpu.backends.base import Backend, Weights
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import add_rows, select_vectors
 from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides
-from ffm_gpu.recommending.vectors import add_rows, select_vectors
 from ffm_gpu.utils.arrays import Array, move, namespace
 
 _POWER_ITERATIONS, _REGRESSION_ITERATIONS = 3, 30
@@ -65,7 +65,7 @@ def refit_columns(weights: Weights, sides: Sides, users: Array, items: Array) ->
 
 
 def _solve_ridge(matrix: csr_matrix, targets: Array) -> Array:
-    """By conjugate gradients, for all targets at once; scikit-learn takes them one by one."""
+    """Solve a ridge regression by conjugate gradients, for all targets at once."""
     diagonal = np.asarray(matrix.power(2).sum(axis=0)).T + _RIDGE_PENALTY
     wanted = matrix.T @ targets
 

@@ -12,7 +12,13 @@ from ffm_gpu.data.timeline import ROWS
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
 from ffm_gpu.pipelines.pipeline import SearchResult
-from ffm_gpu.recommending.fitting import Fitted, RecommenderParams, check_params, fit, fit_more
+from ffm_gpu.recommending.fit_recommender import (
+    Fitted,
+    RecommenderParams,
+    check_params,
+    fit,
+    fit_more,
+)
 from ffm_gpu.recommending.retriever import Recommendations, Retriever
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move
@@ -218,7 +224,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def unpack(cls, model: FFM, attachment: Attachment) -> Self:
-        """For a file, call it under `refusing_faults`."""
+        """Rebuild a saved recommender. For a file, call it under `refusing_faults`."""
         header = attachment.header
         model.state.history = [Epoch(*line) for line in header["history"]]
         model.state.best_epoch = header["best_epoch"]

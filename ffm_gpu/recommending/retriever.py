@@ -17,8 +17,9 @@ from ffm_gpu.encoding.lookup import ABSENT, group
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.model_file import Attachment
 from ffm_gpu.recommending.fold_in import FoldIn
-from ffm_gpu.recommending.inputs import open_ids, open_table, read_ids, split_lists
+from ffm_gpu.recommending.id_tables import open_ids, open_table, read_ids, split_lists
 from ffm_gpu.recommending.log import Log
+from ffm_gpu.recommending.products import find_top, select_vectors, sum_vectors
 from ffm_gpu.recommending.sides import (
     ITEM,
     QUERY,
@@ -33,7 +34,6 @@ from ffm_gpu.recommending.sides import (
     take_known,
     unpack_rows,
 )
-from ffm_gpu.recommending.vectors import find_top, select_vectors, sum_vectors
 from ffm_gpu.state import State
 from ffm_gpu.utils.arrays import Array, move, namespace
 
@@ -241,7 +241,7 @@ class Retriever:
     def measure(
         self, log: Log, candidates: Candidates, top_k: int, exclude_seen: bool = True
     ) -> dict[str, Array]:
-        """For each query of a merged log, whose items are places among the candidates."""
+        """Measure each query of a merged log, whose items are places among the candidates."""
         asked, wanted = log.list_queries(), Rows(log.items, offsets=log.offsets)
         queries = self.sides.make_queries(asked.users, asked.context)
         seen = self._list_seen(asked.users, candidates, exclude_seen)
@@ -341,7 +341,7 @@ class Retriever:
 
     @classmethod
     def unpack(cls, state: State, backend: Backend, attachment: Attachment) -> "Retriever":
-        """For a file, call it under `refusing_faults`."""
+        """Rebuild a saved retriever. For a file, call it under `refusing_faults`."""
         (whole, tensors), layout = attachment, state.weights.layout
         header = whole["params"] | whole["recommender"]  # Format 3 has some only as parameters.
         users, items = (Side.unpack(header[n], f"{n}.", tensors) for n in ("users", "items"))
