@@ -314,13 +314,19 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
                 "lists are mixed with other values, or a cell is another container; give every "
                 "row one plain value, or every row a list of one type, or None"
             ) from None
-        return pa.array((escape_surrogates(str(cell)) for cell in objects), pa.large_string())
+        texts = (None if _is_null(cell) else escape_surrogates(str(cell)) for cell in objects)
+        return pa.array(texts, pa.large_string())
     kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
     if getattr(kind, "extension_name", "").startswith("pandas."):  # intervals and periods
         return as_cells(column.astype(str))
     if has_objects and pa.types.is_timestamp(kind) and _mixes_zones(column):
         return as_cells([*map(str, column)])
     return cells
+
+
+def _is_null(cell: object) -> bool:
+    """Tell None, NaN, NaT and pandas' NA from text that spells them."""
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "NaT", "<NA>")
 
 
 def _mixes_zones(column: Iterable[Any]) -> bool:

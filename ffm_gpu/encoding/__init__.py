@@ -11,22 +11,21 @@ fields     `Field` gives each value its features, which it finds through `lookup
 joins      adds fields for the values of several columns together
 crosses    adds features for learnt combinations of columns
 
-To fit, `fitting` reads the blocks of rows, and for each column `new_columns` calls on:
-roles      choose the column's role
-detection  find the formats that its cells may be in
-counting   count its values, on disk if need be
-naming     collect their text, which `names` holds
-features   choose each field's vocabulary and, through `bins`, its bins
+To fit, `fitting` goes through the blocks, and each column's `column_fitter` takes three steps:
+guessing   choose its reading, which is one of the `roles` and a format; every guess is here
+counting   count its values, on disk if need be, and collect the text that `names` holds
+features   grow each field's vocabulary and, through `bins`, its bins; a new field grows from none
 
 For a log in the order of time:
 event_time   find the column of its times, and keep the parts that apply to later rows
 new_values   encode each training row again, as of its own time
 
-growing    add features for `partial_fit`, and through `added_columns` whole columns
+growing    take the same steps for `partial_fit`, and map the old features to the new
 forgetting   drop the features of values that no longer occur
 describing   say in words what each feature stands for
 storage    the encoder in a model file
-summary    the summary of the columns, with their `drift`, and warnings about them
+summary    the summary of the columns, with their drift
+faults     warnings about the columns
 onnx       the encoder as an ONNX graph
 
 A *key* is 64 bits that stand for a cell's value, however it is typed or spelled. A *slot* is a

@@ -22,8 +22,8 @@ from ffm_gpu.encoding.lists import (
     restore_printed,
 )
 from ffm_gpu.encoding.numerals import find_placeholders, to_plain_numbers
-from ffm_gpu.encoding.roles import Role
-from ffm_gpu.encoding.times import JANUARY_1970, SECONDS_PER_DAY, UNITS, Times
+from ffm_gpu.encoding.roles import ROLES, Reading, Role
+from ffm_gpu.encoding.times import JANUARY_1970, SECONDS_PER_DAY, UNITS, Times, read_zone_names
 from ffm_gpu.encoding.values import Kind, Values, integer_keys
 from ffm_gpu.utils.arrays import Array, first
 from ffm_gpu.utils.fingerprints import fingerprint
@@ -34,10 +34,22 @@ _VECTOR_POWER = -0.125
 
 
 class Cells(NamedTuple):
-    """A column's cells, as `Column.read` gives them."""
+    """A block of a column, as `Column.parse` gives it. Only its role's attributes are set."""
 
+    cells: pa.Array  # with any formatted numbers made plain
     parts: dict[str, Values]  # by field; none for a vector
-    keys: Array  # one for each row
+    times: Times | None = None
+    items: Items | None = None
+    vectors: tuple[Array, Array] | None = None  # as `read_vectors` gives them
+
+    @property
+    def keys(self) -> Array:
+        """A key for each row, which differs where the cells may mean different things."""
+        if self.times:
+            return integer_keys(self.times.seconds)
+        if self.vectors:
+            return hash_vectors(*self.vectors)
+        return self.items.row_keys if self.items else self.parts[""].verbatim().keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +61,7 @@ class Column:
     is_list: bool = False
     verbatim: bool = False  # See `Values.verbatim`.
     has_words: bool = False
-    has_long_ids: bool = False  # See `ColumnStats`.
+    has_long_ids: bool = False  # See `ValueStats`.
     zone: str | None = None
     has_wide_ids: bool = False
     format: str | None = None  # that of a time, the separator of a list, or the style of a number
@@ -58,6 +70,22 @@ class Column:
     is_optional: bool = False  # `partial_fit` added it, so rows without it have it missing.
     means: list[float] = dataclasses.field(default_factory=list)  # of each number of a vector
     scales: list[float] = dataclasses.field(default_factory=list)  # of those, or of all weights
+    as_written: bool = False  # See `Values.of`. Such a column is `verbatim` too.
+    has_text: bool = False  # Training had it as a type, and not only as the lines of a file.
+    has_passing_values: bool = False  # Later training rows had other values, as weeks do.
+    zone_names: list[str] = dataclasses.field(default_factory=list)  # See `read_zone_names`.
+    # The parts of a time that have had this one value so far, and get a field with a second one.
+    constant_parts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, reading: Reading) -> "Column":
+        """Make a column that has seen no rows, and whose fields know no value."""
+        role = reading.role or "integer"  # Any role of numbers parses a format alike.
+        fields = {part: Field(method) for part, method in ROLES[role].methods.items()}
+        _, format, keeps_whole, is_list, as_written = reading
+        return cls(
+            role, fields, is_list, format=format, keeps_whole=keeps_whole, as_written=as_written
+        )
 
     @property
     def is_multi_valued(self) -> bool:
@@ -76,13 +104,14 @@ class Column:
 
     @property
     def vector_entry_value(self) -> float:
-        """Of a number that lies one standard deviation above its mean."""
+        """The entry value of a number that lies one standard deviation above its mean."""
         return float(len(self.means) ** _VECTOR_POWER)
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that decides a cell's entries."""
         reading = self.role, self.format or "", self.zone or "", *self.fields
+        reading += ("as written",) * self.as_written
         numbers = np.array([self.verbatim, self.keeps_whole, *self.means, *self.scales], float)
         return fingerprint(*reading, numbers, *(f.fingerprint for f in self.fields.values()))
 
@@ -90,25 +119,23 @@ class Column:
         self, given: pa.Array | pa.ChunkedArray, masking: Masking | None = None
     ) -> list[Entries]:
         """The entries of each field. Training rows come with a `masking`."""
-        cells = arrow.whole(given)
-        if self.role == "vector":
-            return [self._encode_vectors(*read_vectors(cells, self.format, len(self.means)))]
-        if not self.is_list:
-            parts = self.read(cells).parts
-            return [self._encode_part(part, parts[part], masking) for part in self.fields]
-        values, lengths, weights = self._read_items(cells)
+        _, parts, _, items, vectors = self.read(arrow.whole(given))
+        if vectors:
+            return [self._encode_vectors(*vectors)]
+        entries = [
+            field.encode(parts[part].verbatim() if self.verbatim else parts[part], masking)
+            for part, field in self.fields.items()
+        ]
+        if not items:
+            return entries
         # A list adds as much to a row's length as one value does.
-        entry_values = np.repeat(lengths**-0.5, lengths)
-        if weights is not None:
-            entry_values *= self.scale_weights(weights)
-        entries = self._encode_part("", values, masking)
-        return [entries._replace(values=entry_values, lengths=lengths)]
-
-    def _encode_part(self, part: str, values: Values, masking: Masking | None) -> Entries:
-        return self.fields[part].encode(values.verbatim() if self.verbatim else values, masking)
+        entry_values = np.repeat(items.lengths**-0.5, items.lengths)
+        if items.weights is not None:
+            entry_values *= self.scale_weights(items.weights)
+        return [entries[0]._replace(values=entry_values, lengths=items.lengths)]
 
     def _encode_vectors(self, vectors: Array, is_present: Array) -> Entries:
-        """Each number has its own slot, and a missing vector has the last."""
+        """Give each number its own slot, and a missing vector the last."""
         length = len(self.means)
         lengths = np.where(is_present, length, 1)
         is_number = np.repeat(is_present, lengths)
@@ -119,7 +146,7 @@ class Column:
         return Entries(slots, 0, len(lengths), values, lengths)
 
     def scale_weights(self, weights: Array) -> Array:
-        """An item without a weight counts as a typical one."""
+        """Scale items' weights by the typical one, which is also that of an item with none."""
         scaled = (weights / (self.scales or [1.0])[0]).clip(-MAX_WEIGHT, MAX_WEIGHT)
         return np.where(np.isnan(weights), 1.0, scaled)
 
@@ -134,31 +161,34 @@ class Column:
     def vector_scaling(self) -> tuple[Array, Array]:
         return np.array(self.means), self.vector_entry_value / np.array(self.scales)
 
-    def read(self, cells: pa.Array) -> Cells:
-        """Read and check the cells that `arrow.whole` gave."""
+    def parse(self, cells: pa.Array, times: Times | None = None) -> Cells:
+        """Read the cells that `arrow.whole` gave, without comparing them with training's."""
         if self.role == "time":
-            times = self.read_times(cells)
-            parts = {part: times.part(part) for part in self.fields}
-            return Cells(parts, integer_keys(times.seconds))
+            times = times or Times.of(cells, self.zone, self.format)
+            return Cells(cells, {part: times.part(part) for part in self.fields}, times)
         if self.role == "vector":
-            return Cells({}, hash_vectors(*read_vectors(cells, self.format, len(self.means))))
+            return Cells(cells, {}, vectors=read_vectors(cells, self.format, len(self.means)))
         if self.is_list:
-            items = self._read_items(cells)
-            return Cells({"": items.values}, items.row_keys)
+            if self.role in roles.NUMBER_ROLES:
+                raise CellError(f"it holds lists, which the role {self.role!r} does not take")
+            if self.has_typed_lists:
+                cells = restore_printed(cells, (self.scales or [1.0])[0])
+            items = read_lists(cells, self.format, self.as_written)
+            items = items.with_wholes() if self.keeps_whole else items
+            return Cells(cells, {"": items.values}, items=items)
         cells = to_plain_numbers(cells, self.format) if self.format else cells
-        self._check(cells, values := Values.of(cells))
-        return Cells({"": values}, values.keys)
+        return Cells(cells, {"": Values.of(cells, self.as_written)})
 
-    def _read_items(self, cells: pa.Array) -> Items:
-        if self.has_typed_lists:
-            cells = restore_printed(cells, (self.scales or [1.0])[0])
-        items = read_lists(cells, self.format)
-        self._check(cells, items.values)
-        return items.with_wholes() if self.keeps_whole else items
+    def read(self, cells: pa.Array) -> Cells:
+        """`parse` the cells, and refuse those that are not written as training's were."""
+        parsed = self.parse(cells, self.read_times(cells) if self.role == "time" else None)
+        if "" in parsed.parts:
+            self._check(parsed.cells, parsed.parts[""])
+        return parsed
 
     @property
     def refuses_january_1970(self) -> bool:
-        """Today's times fall in it if they come in too coarse a unit."""
+        """Whether times in January 1970 are an error, as today's are in too coarse a unit."""
         day = self.fields.get("day")
         return self.format in UNITS and (day is None or day.lowest * SECONDS_PER_DAY > JANUARY_1970)
 
@@ -179,6 +209,11 @@ class Column:
             raise CellError.at(cells, row, f"add a time zone, as training was in {self.zone}")
         if times.zone and not self.zone:
             raise CellError.at(cells, row, "pass local times with no time zone, as in training")
+        if self.zone_names:
+            names = read_zone_names(cells, self.format)
+            if (is_other := ~np.isin(names, ["", *self.zone_names])).any():
+                remedy = "convert it to the zone of training, or train on times with offsets"
+                raise CellError.at(cells, first(is_other), remedy)
         if self.refuses_january_1970:
             is_early = (times.seconds > SECONDS_PER_DAY) & (times.seconds < JANUARY_1970)
             if is_early.any():

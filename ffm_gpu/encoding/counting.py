@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.disk_cache import TempFile
 from ffm_gpu.encoding.bins import Moments, Sketch
-from ffm_gpu.encoding.lookup import KeySet, group
-from ffm_gpu.encoding.naming import NameCollector
-from ffm_gpu.encoding.values import Values
+from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
+from ffm_gpu.encoding.names import GetNames, NameKind, Names
+from ffm_gpu.encoding.values import Values, name_numbers
 from ffm_gpu.utils.arrays import Array
 
 Method = Literal["category", "hash", "integer", "bins", "log", "value"]
@@ -27,6 +28,7 @@ MAX_RARE_VALUES = 2**15
 BYTES_PER_COUNT = 40
 _TYPES = (np.uint64, np.uint64, np.float64, np.float64, np.float64)  # of `ValueCounts`
 _CHUNK_SIZE = 2**15  # counts in memory at a time, for each thread that merges runs
+_COUNTS_SHARE = 0.25  # of the budget
 _MAX_RUNS = 128  # in one merge, so that each read stays long
 
 
@@ -117,6 +119,94 @@ class ValueCounts:
 NO_COUNTS = ValueCounts(*(np.empty(0, dtype) for dtype in _TYPES))
 
 
+class _Stored(NamedTuple):
+    """Where an array lies on disk."""
+
+    file: TempFile
+    position: int
+    size: int
+    dtype: type
+
+    def read(self) -> Array:
+        array: Array = np.empty(self.size, self.dtype)
+        self.file.read_into(array, self.position)
+        return array
+
+
+class NameCollector:
+    """Keeps the text of the first cell with each key, until it is known which get a feature.
+
+    The text of the last block is not copied, so a table in memory costs next to nothing.
+    """
+
+    def __init__(self) -> None:
+        # From the oldest to the newest. A key may be in several parts.
+        self._on_disk: list[list[_Stored]] = []
+        self._in_memory: list[tuple[Array, Names]] = []
+        self._in_block: list[tuple[Array, GetNames]] = []
+
+    def add(self, distinct: Values) -> None:
+        if distinct.get_names is None:
+            return
+        (rows,) = distinct.has_text().nonzero()
+        if len(rows):
+            words = distinct if len(rows) == len(distinct) else distinct.take(rows)
+            assert words.get_names is not None
+            self._in_block.append((words.verbatim().keys, words.get_names))
+
+    def end_block(self) -> int:
+        """Copy the names out of the block's cells, and give the bytes that are held in memory."""
+        parts = self._in_memory
+        parts += [(keys, get_names(np.arange(len(keys)))) for keys, get_names in self._in_block]
+        self._in_block = []
+        # Merging only once the newer parts match the first in size keeps the total time linear.
+        if len(parts) > 1 and sum(len(keys) for keys, _ in parts) >= 2 * len(parts[0][0]):
+            keys = np.concatenate([keys for keys, _ in parts])
+            firsts, _ = group(keys, len(keys))
+            parts[:] = [(keys[firsts], Names.concatenate([n for _, n in parts]).take(firsts))]
+        return sum(keys.nbytes + names.n_bytes for keys, names in parts)
+
+    def move_to(self, file: TempFile) -> None:
+        for keys, names in self._in_memory:
+            arrays = keys, *names.to_arrays()
+            self._on_disk.append([_Stored(file, file.write(a), len(a), a.dtype) for a in arrays])
+        self._in_memory = []
+
+    def find(self, wanted: KeySet) -> Names:
+        """The names of keys that have been counted. Those without text are numbers, or missing."""
+        found: list[Names] = []
+        places, is_open = [], np.ones(len(wanted), dtype=bool)
+        for keys, get_names in self._read_parts() if len(wanted) else ():
+            matches = wanted.find(keys)
+            (rows,) = (matches != ABSENT).nonzero()
+            if len(rows) == len(wanted) and not found:  # One part has all, so copy them just once.
+                sources = np.empty(len(rows), dtype=np.int64)
+                sources[matches[rows]] = rows
+                return get_names(sources)
+            rows = rows[is_open[matches[rows]]]
+            if len(rows):
+                is_open[matches[rows]] = False
+                found.append(get_names(rows))
+                places.append(matches[rows])
+        names = name_numbers(wanted.keys)
+        return names.put(np.concatenate(places), Names.concatenate(found)) if found else names
+
+    def find_some(self, keys: Array, is_wanted: Array) -> Names:
+        """The names of keys in any order. Those that are not wanted are unknown."""
+        names, (places,) = Names.full(len(keys), NameKind.UNKNOWN), is_wanted.nonzero()
+        if len(places) == 0:
+            return names
+        places = places[keys[places].argsort()]
+        return names.put(places, self.find(KeySet(keys[places])))
+
+    def _read_parts(self) -> Iterator[tuple[Array, GetNames]]:
+        for stored in self._on_disk:
+            keys, *arrays = (array.read() for array in stored)
+            yield keys, Names.of_arrays(*arrays).take
+        yield from ((keys, names.take) for keys, names in self._in_memory)
+        yield from self._in_block
+
+
 class FieldStats(NamedTuple):
     """What a field is fitted to. Both kinds of counts hold only values that may get a feature."""
 
@@ -185,9 +275,9 @@ class ValueCounter:
         verbatim: bool | None = None,
         known: KeySet | None = None,
     ) -> FieldStats:
-        """Unless `verbatim` is given, it is whether spelling matters in these rows.
+        """Add up all counts. The `known` values keep theirs, however rare they are.
 
-        The `known` values keep their counts, however rare they are.
+        Unless `verbatim` is given, it is whether spelling matters in these rows.
         """
         parts, rare, spelling_matters = [], NO_COUNTS, False
         for chunk in self._drain(spill):
@@ -242,7 +332,7 @@ def _keep_most_common(counts: ValueCounts, mask: Array | None = None) -> ValueCo
 
 
 def _sort_counts(counts: ValueCounts, min_count: int) -> tuple[ValueCounts, ValueCounts]:
-    """The first two items of `FieldStats`."""
+    """Give `FieldStats.counts` and `FieldStats.frequent`."""
     is_frequent = counts.counts >= min_count
     (rare,), (frequent,) = (~is_frequent).nonzero(), is_frequent.nonzero()
     rare, frequent = rare[_rank(counts, rare).argsort()], frequent[counts.keys[frequent].argsort()]
@@ -251,7 +341,7 @@ def _sort_counts(counts: ValueCounts, min_count: int) -> tuple[ValueCounts, Valu
 
 
 def _rank(counts: ValueCounts, places: Array) -> Array:
-    """By count, and then by key, so that the order of the rows does not matter."""
+    """Rank values by count and then by key, so that the order of the rows does not matter."""
     return counts.counts[places] + counts.keys[places] / 2.0**64
 
 
@@ -315,3 +405,12 @@ class SpillFile:
             yield counts[:n_taken]
             if n_taken < size:
                 return
+
+
+def spill_largest(counters: Iterable[ValueCounter], spill: SpillFile, budget: Budget) -> None:
+    """End a block, and move the largest counters to disk until the others fit."""
+    sizes = {counter: counter.end_block() for counter in counters}
+    counters, n_bytes = sorted(sizes, key=sizes.__getitem__), sum(sizes.values())
+    while n_bytes > _COUNTS_SHARE * budget.n_bytes:
+        n_bytes -= sizes[counters[-1]]
+        counters.pop().move_to(spill)

@@ -48,15 +48,24 @@ class Crosses:
         return int(n_crosses << depth)
 
     def renumber(self, origins: Array, new_ids: Array) -> "Crosses":
-        """`origins` has the old feature behind each new one. A range keeps its last bin's parts."""
+        """Follow an encoder's growth. `origins` has the old feature behind each new one.
+
+        A range keeps all parts of its last bin.
+        """
         run_ends = np.flatnonzero(np.diff(origins, append=-1))
         splits = self.splits.copy()
         splits[..., 1:] = new_ids[splits[..., 1:]]
         splits[..., 2] = run_ends[run_ends.searchsorted(splits[..., 2])]
         return self._with_splits(splits)
 
+    def move(self, fields: Array, features: Array) -> "Crosses":
+        """Follow an encoder that has gained fields. The arrays have each old number's new one."""
+        splits = self.splits.copy()
+        splits[..., 0], splits[..., 1:] = fields[splits[..., 0]], features[splits[..., 1:]]
+        return self._with_splits(splits)
+
     def keep(self, kept: Array) -> "Crosses":
-        """For an encoder that has only the features `kept`. Each range narrows to those."""
+        """Narrow each range, for an encoder that has only the features `kept`."""
         splits = self.splits.copy()
         splits[..., 1] = kept.searchsorted(splits[..., 1])
         splits[..., 2] = kept.searchsorted(splits[..., 2], side="right") - 1

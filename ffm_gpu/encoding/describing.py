@@ -2,27 +2,43 @@
 
 import calendar
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow, table
+from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.crosses import Crosses
 from ffm_gpu.encoding.fields import Field
+from ffm_gpu.encoding.joins import Joins
 from ffm_gpu.encoding.names import NameKind, Names, join_texts, read_numbers
 from ffm_gpu.errors import SettingError
 from ffm_gpu.utils.arrays import Array
-
-if TYPE_CHECKING:
-    from ffm_gpu.encoding import Encoder
 
 RARE_NAME, MISSING_NAME = "(rare)", "(missing)"
 
 _BETWEEN_PARTS = " + "
 
 
-def find_fields(encoder: "Encoder", column: Any) -> list[int]:
+class Fitted(Protocol):
+    """What this module reads of an `Encoder`."""
+
+    names: list[str]
+    columns: dict[str, Column]
+    joins: Joins | None
+    crosses: Crosses | None
+
+    @property
+    def fields(self) -> list[tuple[str, Field]]: ...
+    @property
+    def field_columns(self) -> list[str]: ...
+    @property
+    def starts(self) -> Array: ...
+
+
+def find_fields(encoder: Fitted, column: Any) -> list[int]:
     """The numbers of the fields of a column, or that of a time's part or of a join."""
     if not encoder.columns:
         raise SettingError("This Encoder is not fitted; call fit first.")
@@ -39,17 +55,17 @@ def find_fields(encoder: "Encoder", column: Any) -> list[int]:
     return numbers[name]
 
 
-def find_part(encoder: "Encoder", number: int) -> str:
+def find_part(encoder: Fitted, number: int) -> str:
     """The part of a time that a field is for, if any."""
     parts = [part for column in encoder.columns.values() for part in column.fields]
     return parts[number] if number < len(parts) else ""
 
 
-def lacks_names(encoder: "Encoder") -> bool:
+def lacks_names(encoder: Fitted) -> bool:
     return any(field.get_names().are(NameKind.UNKNOWN).any() for _, field in encoder.fields)
 
 
-def list_names(encoder: "Encoder", column: Any) -> pa.Table:
+def list_names(encoder: Fitted, column: Any) -> pa.Table:
     """See `Encoder.get_names`."""
     kinds, tables = arrow.from_words([kind.name.lower() for kind in NameKind]), []
     for number in find_fields(encoder, column):
@@ -66,7 +82,7 @@ def list_names(encoder: "Encoder", column: Any) -> pa.Table:
     return pa.concat_tables(tables)
 
 
-def describe_slots(encoder: "Encoder", number: int, slots: Array) -> pa.Array:
+def describe_slots(encoder: Fitted, number: int, slots: Array) -> pa.Array:
     """Text for people to read, for some slots of a field. It is null where a name is unknown."""
     field, columns = encoder.fields[number][1], encoder.field_columns
     if field.method == "hash":
@@ -103,7 +119,7 @@ def _describe_known(names: Names, keys: Array, part: str) -> pa.Array:
 
 
 def _overwrite(text: pa.Array, mask: Array, words: list[str]) -> pa.Array:
-    """`words` has one for each place in the mask, or one for all."""
+    """Put `words` in the places of the mask: one in each, or the same in all."""
     if not mask.any():
         return text
     sources = np.arange(len(text))
@@ -125,7 +141,7 @@ def _describe_bins(field: Field, part: str) -> list[str]:
 
 
 def _write_apart(edges: list[float]) -> list[str]:
-    """With the fewest digits, from 6 on, that tell them apart."""
+    """Write edges with the fewest digits, from 6 on, that tell them apart."""
     for n_digits in range(6, 18):
         texts = [f"{edge:.{n_digits}g}" for edge in edges]
         if len(set(texts)) == len(texts):
@@ -134,7 +150,7 @@ def _write_apart(edges: list[float]) -> list[str]:
 
 
 def _write(number: float, part: str) -> str:
-    """A part of a time."""
+    """Write a part of a time."""
     if part == "day":
         return str(np.datetime64(int(number), "D"))
     if part == "hour":
@@ -142,7 +158,7 @@ def _write(number: float, part: str) -> str:
     return (calendar.month_name if part == "month" else calendar.day_name)[int(number)]
 
 
-def _name_joins(encoder: "Encoder", number: int) -> pa.Array:
+def _name_joins(encoder: Fitted, number: int) -> pa.Array:
     """The name of each known value of a join."""
     assert encoder.joins is not None
     place = number - len(encoder.field_columns)
@@ -157,8 +173,8 @@ def _name_joins(encoder: "Encoder", number: int) -> pa.Array:
     return arrow.take(pa.concat_arrays([pa.nulls(1, joined.type), joined]), sources)
 
 
-def _describe_codes(encoder: "Encoder", number: int, codes: Array) -> pa.Array:
-    """Where a bin has been split since, its first part stands for all."""
+def _describe_codes(encoder: Fitted, number: int, codes: Array) -> pa.Array:
+    """Describe a join's part by its codes. A bin that has been split goes by its first piece."""
     assert encoder.joins is not None
     own = encoder.joins.codes[encoder.starts[number] : encoder.starts[number + 1]]
     order = own.argsort(kind="stable")

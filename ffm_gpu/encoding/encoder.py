@@ -19,14 +19,14 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.table import Table, match_names
-from ffm_gpu.encoding import crosses, describing, fitting, storage, summary
+from ffm_gpu.encoding import crosses, describing, faults, fitting, storage
+from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
 from ffm_gpu.encoding.columns import Column, GridBuilder, SparseBuilder, fill_absent, name_field
 from ffm_gpu.encoding.crosses import Crosses
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.encoding.fields import Entries, Field, Masking
-from ffm_gpu.encoding.fitting import ColumnFitter, FittedColumns, TableBlock
+from ffm_gpu.encoding.fitting import FittedColumns, TableBlock
 from ffm_gpu.encoding.joins import Joins, check_joins, plan_joins
-from ffm_gpu.encoding.new_columns import make_fitter
 from ffm_gpu.encoding.roles import Reading, find_ignored_parts
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.params import MAX_FEATURES, MAX_FIELDS, check_integer
@@ -50,6 +50,7 @@ class Encoder:
         role that suits what they hold.
 
         - "category": a feature for each frequent value, and one for all rare and unseen ones.
+          Where it is given, "007", "1.10" and "NA" are values of their own.
         - "hash": `hash_size` features, shared by hashing. It bounds the size of the model.
         - "integer": a feature for each frequent value, and bins for the rest. It suits both ids
           and counts.
@@ -61,7 +62,7 @@ class Encoder:
         - "ignore". It may also be given to one part of a time, as in `{"date.day": "ignore"}`.
 
         Where the cells leave their format open, add it after a colon: "time:%d/%m/%Y", "time:ms",
-        "list:/", "bins:1,234.5" or "bins:1.234,5".
+        "list:/", "bins:1,234.5", "bins:1.234,5" or "bins:h:mm:ss".
     min_count : int or "auto", default="auto"
         A value is frequent if this many training rows hold it. Raise it to shrink the model.
         "auto" is 3, or 10 from 1,000,000 rows on.
@@ -179,6 +180,18 @@ class Encoder:
         """
         return {name: self.columns.get(name, "ignore") for name in self.names}
 
+    def find_blank_columns(self) -> dict[str, int]:
+        """Find the columns that have had only missing cells, and count those.
+
+        A part of a join is left out, since it must keep a reading that can be joined.
+        """
+        joined, blank = self.joins.parts.ravel().tolist() if self.joins else [], {}
+        for number, name in enumerate(self.field_columns):
+            field, *others = self.columns[name].fields.values()
+            if not others and number not in joined and (n_cells := field.count_if_blank()):
+                blank[name] = n_cells
+        return blank
+
     def get_names(self, column: Any) -> pa.Table:
         """A row for each value, or list item, that has a feature of its own in this column.
 
@@ -281,7 +294,7 @@ class Encoder:
         self._warned, self.n_rows_seen = frozenset(), 0
         self.joins = self.crosses = None
         check_integer("n_features", self.n_features, most=MAX_FEATURES)
-        for message in summary.find_doubtful_columns(self):
+        for message in faults.find_doubtful_columns(self.columns, self.roles):
             warnings.warn(f"{head.source} {message}", stacklevel=3)
         return fitted
 
@@ -301,11 +314,16 @@ class Encoder:
         if not kept:
             raise SettingError("roles ignores every column and part; training needs at least one.")
         joined = match_names(list({name for join in self.joined_names for name in join}), kept)
-        kept = kept - (set(passing) - set(joined)) or kept
+        dropped = {*ignored, *passing} - set(joined)
+        kept = kept - dropped or kept
         columns = {}
         for name, column in self.columns.items():
             if fields := {p: f for p, f in column.fields.items() if name_field(name, p) in kept}:
-                columns[name] = replace(column, fields=fields)
+                constants = column.constant_parts.items()
+                waiting = {
+                    p: number for p, number in constants if name_field(name, p) not in dropped
+                }
+                columns[name] = replace(column, fields=fields, constant_parts=waiting)
         self.columns = columns
 
     def fit_combinations(self, blocks: Iterable[Dataset], n_rows: int, budget: Budget) -> None:
@@ -355,9 +373,10 @@ class Encoder:
             yield block.to_dataset(self._encode_columns(self.match(block.table))[0])
 
     def encode_blocks(self, blocks: Iterable[TableBlock]) -> Iterator[Dataset]:
-        """The rows with all fields, and no warning of unseen values."""
+        """Encode rows that it is about to grow by. A blank column stays so, and nothing warns."""
+        blank = list(self.find_blank_columns())
         for block in blocks:
-            table = self.match(block.table)
+            table = fill_absent(self.match(block.table).without(*blank), blank)
             yield block.to_dataset(self._encode(table)[0], table.source)
 
     def add_combinations(
@@ -398,7 +417,7 @@ class Encoder:
         if masking:
             fitting.check_unchanged(masking.n_rows, n_rows)
         elif n_rows >= _MIN_ROWS_TO_WARN:
-            for name, message in summary.find_unseen_columns(self, _to_shares(counts)):
+            for name, message in faults.find_unseen_columns(self.columns, _to_shares(counts)):
                 if name not in self._warned | absent:
                     self._warned |= {name}
                     warnings.warn(f"{source} {message}", stacklevel=3)
@@ -416,7 +435,8 @@ class Encoder:
 
     def warn_of_faults(self, data: RowSource, names: Iterable[str] | None = None) -> None:
         """Name the columns of these training rows that are likely to be there by mistake."""
-        for message in summary.find_suspect_columns(self, data, names or self.columns):
+        names, min_count = names or self.columns, self.params.min_count
+        for message in faults.find_suspect_columns(self.columns, data, names, min_count):
             warnings.warn(f"{data.source} {message}", stacklevel=3)
 
     def count_values(self, table: Any) -> tuple[Array, Array]:

@@ -11,9 +11,9 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table, describe_absence, match_names
 from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.detection import names_an_attribute
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.guessing import names_an_attribute
 from ffm_gpu.encoding.roles import NUMBER_ROLES
 from ffm_gpu.encoding.times import SECONDS_PER_DAY
 from ffm_gpu.errors import DataError
@@ -126,7 +126,7 @@ class EventTime:
         return is_filled and varies and self._has_dates(head) and not is_ruled_out
 
     def _has_dates(self, head: Table) -> bool:
-        """A time of day alone orders no rows."""
+        """Tell whether the cells have dates. A time of day alone orders no rows."""
         if set(self.column.fields) != {"hour"}:
             return True
         return self.column.read_times(arrow.whole(head.cells(self.name))).has_date

@@ -1,4 +1,4 @@
-"""Choose a field's features, its vocabulary and its bins, from the counts of its values."""
+"""Choose and grow a field's features, its vocabulary and its bins, from its values' counts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.encoding.bins import log_edges, quantile_edges, quantile_peaks
-from ffm_gpu.encoding.counting import FieldStats, Method, ValueCounts
+from ffm_gpu.encoding.bins import find_bins, log_edges, quantile_edges, quantile_peaks
+from ffm_gpu.encoding.counting import MAX_RARE_VALUES, FieldStats, Method, ValueCounts
 from ffm_gpu.encoding.fields import BINNED_SHARE, RARE, Field, RareCounts, SlotCounts
 from ffm_gpu.encoding.lookup import ABSENT, KeySet
+from ffm_gpu.encoding.names import NameKind, Names
 from ffm_gpu.encoding.values import EXACT_FLOATS
 from ffm_gpu.params import MAX_FEATURES, check_integer
 from ffm_gpu.utils.arrays import Array
@@ -35,6 +36,10 @@ _FEW_VALUES = 16  # So few tell nothing of how neighbours go together.
 _TREND_GROUPS, _MIN_TREND = 32, 0.35
 _MIN_TO_ORDER, _ORDER_ERRORS = 5, 2.5  # Ids then pass for a measure less than once in 100.
 _DISCOUNT = 2.0  # standard errors, off the evidence for the values' own effects
+
+# To grow a field.
+_RARE_PER_KNOWN = 4  # A count takes a tenth of the memory of the smallest feature.
+_SHARE_TO_SPLIT, _MIN_EDGES_TO_SPLIT = 0.25, 8  # of the new rows' edges, that fall in one old bin
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Smoothness(NamedTuple):
 
     @classmethod
     def of(cls, means: Array, counts: Array) -> "Smoothness":
-        """The values are in rising order, with their rows' mean labels, of the variance 1.
+        """Judge values in rising order by their mean labels, which are scaled to variance 1.
 
         A value needs no rows to beat its bin unless neighbours are plainly alike, because an id may
         matter in pairs even if its mean label tells nothing.
@@ -123,7 +128,7 @@ def _follows_order(label_sums: Array, counts: Array) -> bool:
 
 
 def _autocorrelate(series: Array) -> float:
-    """Each item with the next."""
+    """The correlation of each item with the next."""
     deviations = series - series.mean()
     return float((deviations[1:] @ deviations[:-1]) / (deviations @ deviations or 1))
 
@@ -164,7 +169,7 @@ class FieldFitter:
         if method == "hash":
             return Field(method, hash_size=self._hash_size)
         field = self._choose_features(method, stats)
-        counts = np.bincount(*count_slots(field, stats), minlength=field.n_features)
+        counts = np.bincount(*_count_slots(field, stats), minlength=field.n_features)
         return replace(field, names=stats.names.find(field.known), counts=counts.clip(0.0))
 
     def _choose_features(self, method: Method, stats: FieldStats) -> Field:
@@ -172,7 +177,7 @@ class FieldFitter:
         field = Field(method, KeySet(keys.copy()), min_rows=round(found.min_rows, 2))
         if method == "integer" and self._label_std is not None:
             field = _detect_ids(field, stats, found.smoothness)
-        field = measure_rare_shares(add_rare_counts(field, stats, self.least_min_count), stats)
+        field = _measure_rare_shares(_add_rare_counts(field, stats, self.least_min_count), stats)
         if self._n_coarse_bins and method in ("category", "integer", "bins"):
             field = self._regularize(field, found, stats.n_values)
         if len(found.numbers) == 0:
@@ -265,7 +270,7 @@ def _detect_ids(field: Field, stats: FieldStats, smoothness: Smoothness) -> Fiel
     return replace(field, is_id=is_id, lowest=lowest, highest=highest)
 
 
-def add_rare_counts(field: Field, stats: FieldStats, rows_for_a_name: int = 1) -> Field:
+def _add_rare_counts(field: Field, stats: FieldStats, rows_for_a_name: int = 1) -> Field:
     """Keep the counts of the values that `field` does not know, so that later rows add to them."""
     counts = stats.counts
     (unknown,) = (field.known.find(counts.keys) == ABSENT).nonzero()
@@ -277,8 +282,8 @@ def add_rare_counts(field: Field, stats: FieldStats, rows_for_a_name: int = 1) -
     )
 
 
-def count_slots(field: Field, stats: FieldStats) -> SlotCounts:
-    """Those of bins are as exact as the sketch of the numbers."""
+def _count_slots(field: Field, stats: FieldStats) -> SlotCounts:
+    """Count these rows' values by slot. The counts of bins are as exact as the sketch."""
     kept, places = stats.counts, field.known.find(stats.counts.keys)
     is_known = places != ABSENT
     slots, counts = [field.first_known + places[is_known]], [kept.counts[is_known]]
@@ -295,7 +300,7 @@ def count_slots(field: Field, stats: FieldStats) -> SlotCounts:
     return SlotCounts(np.concatenate([*slots, [RARE]]), np.concatenate([*counts, [n_rare]]))
 
 
-def measure_rare_shares(field: Field, stats: FieldStats) -> Field:
+def _measure_rare_shares(field: Field, stats: FieldStats) -> Field:
     """Note how many of these rows' values are rare in `field`."""
     if not stats.n_values:
         return replace(field, rare_share=0.0, borderline_share=0.0)
@@ -310,3 +315,108 @@ def measure_rare_shares(field: Field, stats: FieldStats) -> Field:
         n_served, n_borderline = counts.counts[is_known].sum(), stats.n_borderline
     rare_share = float(1 - n_served / stats.n_values)
     return replace(field, rare_share=rare_share, borderline_share=n_borderline / stats.n_values)
+
+
+def add_counts(field: Field, stats: FieldStats) -> Field:
+    """Note more rows' counts, in a time that does not depend on the size of the field."""
+    later_counts = *field.later_counts, _count_slots(field, stats)
+    return replace(_add_rare_counts(field, stats), later_counts=later_counts)
+
+
+def grow_field(field: Field, stats: FieldStats, fitter: FieldFitter) -> tuple[Field, Array]:
+    """Give features to the values that have rows enough by now.
+
+    Also gives the origin of each slot: the old one that stood for its values.
+    """
+    rare = _add_rare_counts(field, stats).merge_rare_counts()
+    is_new = rare.counts >= np.float64(fitter.min_count)
+    if field.method == "integer":
+        is_word, has_rows = np.isnan(rare.numbers), rare.counts >= np.float64(field.min_rows)
+        is_new &= is_word | (has_rows & ~np.isinf(rare.numbers))
+
+    known, old_slots, first_known = field.known, np.arange(field.n_features), field.first_known
+    names, new = _fill_names(field, stats), rare.take(np.flatnonzero(is_new))
+    if is_new.any():
+        numbers = new.numbers if field.method == "integer" else np.full(len(new.keys), np.nan)
+        keys = np.concatenate([known.keys, new.keys])
+        order = keys.argsort()
+        of_keys = np.concatenate([old_slots[first_known:], field.find_fallbacks(numbers)])[order]
+        known, old_slots = KeySet(keys[order]), np.concatenate([old_slots[:first_known], of_keys])
+        names = Names.concatenate([names, new.names]).take(order)
+    latest = np.flatnonzero(~is_new)[-(MAX_RARE_VALUES + _RARE_PER_KNOWN * len(known)) :]
+    rare = rare.take(latest)
+    rare = rare._replace(names=rare.names.keep(rare.counts >= fitter.least_min_count))
+    grown = replace(field, known=known, names=names, rare_counts=(rare,))
+
+    if field.method in ("integer", "bins"):
+        grown = _follow_drift(grown, stats, fitter)
+        # Each edge starts a bin. Before those come `RARE` and the first bin.
+        of_bins = find_bins(field.edges, grown.edges)
+        old_slots = np.concatenate([old_slots[:2], of_bins, old_slots[field.n_bins + 1 :]])
+    new_slots = grown.first_known + known.find(new.keys)
+    if field.last_rows is not None:
+        last_rows = field.merge_last_rows()[old_slots]
+        last_rows[new_slots] = new.get_last_rows()
+        grown = replace(grown, last_rows=last_rows)
+    counts = _move_counts(field, grown, old_slots, new_slots, new.counts, stats)
+    return replace(_measure_rare_shares(grown, stats), counts=counts, later_counts=()), old_slots
+
+
+def _fill_names(field: Field, stats: FieldStats) -> Names:
+    """Name the values that came from a file without names, and have now occurred again."""
+    names = field.get_names()
+    if not (is_unknown := names.are(NameKind.UNKNOWN)).any():
+        return names
+    places = field.known.find(stats.counts.keys)
+    places = places[places != ABSENT]
+    places = np.sort(places[is_unknown[places]])
+    return names.put(places, stats.names.find(KeySet(field.known.keys[places])))
+
+
+def _move_counts(
+    old: Field, grown: Field, old_slots: Array, new_slots: Array, totals: Array, stats: FieldStats
+) -> Array:
+    """The counts of `grown`. Each new value takes its earlier rows out of its old slot's count.
+
+    The earlier rows of a bin that is split stay with the part that is nearest to the middle.
+    """
+    added = np.bincount(*_count_slots(grown, stats), minlength=grown.n_features)
+    if grown.n_features == old.n_features:
+        return (added + old.merge_counts()).clip(0)
+    earlier = (totals - added[new_slots]).clip(0)
+    old_counts = old.merge_counts()
+    np.subtract.at(old_counts, old_slots[new_slots], earlier)
+
+    is_old = np.ones(grown.n_features, dtype=bool)
+    is_old[new_slots] = False
+    (slots,) = is_old.nonzero()
+    heirs = old_slots[slots].searchsorted(np.arange(old.n_features))
+    if old.n_bins > 1:
+        heirs[1] = heirs[2] - 1
+    added[slots[heirs]] += old_counts
+    added[new_slots] += earlier
+    return added.clip(0)
+
+
+def _follow_drift(field: Field, stats: FieldStats, fitter: FieldFitter) -> Field:
+    """Widen the range of a measure, and split any bin that now takes the place of many."""
+    frequent = stats.frequent
+    if not field.is_id:
+        lowest, highest = stats.other_numbers.find_range(frequent.numbers)
+        field = replace(
+            field, lowest=min(field.lowest, lowest), highest=max(field.highest, highest)
+        )
+
+    numbers, counts = stats.other_numbers.read()
+    is_unknown = field.known.find(frequent.keys) == ABSENT
+    numbers = np.concatenate([numbers, frequent.numbers[is_unknown]])
+    counts = np.concatenate([counts, frequent.counts[is_unknown]])
+    binned = np.flatnonzero(field.find_fallbacks(numbers) != RARE)
+    if counts[binned].sum() < max(_SHARE_TO_SPLIT * stats.n_values, 1):
+        return field
+
+    binned = binned[numbers[binned].argsort()]
+    wanted = fitter.choose_edges(numbers[binned], counts[binned])
+    bins = find_bins(field.edges, wanted)
+    is_added = np.bincount(bins)[bins] >= max(_MIN_EDGES_TO_SPLIT, _SHARE_TO_SPLIT * len(wanted))
+    return replace(field, edges=np.union1d(field.edges, wanted[is_added]))

@@ -13,7 +13,7 @@ from ffm_gpu.encoding.bins import LARGEST, find_bins
 from ffm_gpu.encoding.counting import Method
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, count_at_most, group
 from ffm_gpu.encoding.names import NO_NAMES, NameKind, Names, read_numbers
-from ffm_gpu.encoding.values import EXACT_FLOATS, Values, mix
+from ffm_gpu.encoding.values import EXACT_FLOATS, MISSING_KEY, Values, mix
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.fingerprints import fingerprint
 from ffm_gpu.utils.jit import compiled, inlined
@@ -28,7 +28,7 @@ BINNED_SHARE = 0.01
 """The share of training integers that go to their bin even if they have a feature."""
 
 MAX_ENTRIES = 3
-"""That one value gives: its own, and two for coarse bins."""
+"""The most entries that one value gives: its own, and two for coarse bins."""
 
 FIELD_STRUCT = [
     *((name, np.int64) for name in ("hash_size", "n_bins", "n_coarse_bins")),
@@ -226,6 +226,15 @@ class Field:
             np.add.at(counts, part.slots, part.counts)
         return counts
 
+    def count_if_blank(self) -> int:
+        """Count the training cells if all were missing, and else give 0."""
+        if len(self.known) > 1 or len(self.edges) or self.counts is None:
+            return 0
+        rare, counts = self.merge_rare_counts(), self.merge_counts()
+        n_missing = rare.counts[rare.keys == MISSING_KEY].sum()
+        n_missing += counts[self.first_known :][self.known.keys == MISSING_KEY].sum()
+        return int(n_missing) if np.isclose(n_missing, counts.sum(), rtol=0) else 0
+
     def merge_last_rows(self) -> Array:
         """`last_rows` with the slots of the `later_counts`, as a new array."""
         if self.last_rows is None:
@@ -271,7 +280,7 @@ class Field:
 
 @inlined
 def takes_bin(field: Any, number: float) -> Any:
-    """An id's neighbours say nothing about it, so beyond the training range it takes no bin."""
+    """Tell whether a number takes a bin. An id beyond the training range takes none."""
     is_outside = (number < field.lowest) | (number > field.highest)
     return not (math.isnan(number) or (field.is_id and is_outside and number == np.floor(number)))
 

@@ -6,7 +6,7 @@ Sample weights play no part: they say how much a row matters, not how often its 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from ffm_gpu.data.copies import Copies, CopyFinder
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import Table
 from ffm_gpu.encoding.bins import Moments
+from ffm_gpu.encoding.column_fitter import ColumnFitter
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.counting import SpillFile, ValueCounter
+from ffm_gpu.encoding.counting import SpillFile, spill_largest
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
@@ -27,7 +28,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ID_ROLES = ("category", "integer")
-_COUNTS_SHARE = 0.25  # of the budget
 _MIN_ROWS_FOR_THREADS = 2**14
 _MAX_THREADS = 8  # Each holds the values of one column of a block.
 
@@ -55,7 +55,7 @@ class TableBlock(NamedTuple):
         return self._replace(table=Table.of(self.table).select(mask), **kept)
 
     def to_dataset(self, rows: Rows, source: str = "data") -> Dataset:
-        """With the `rows` that its table was encoded as."""
+        """Make a `Dataset` of the `rows` that the table was encoded as."""
         return Dataset(rows, self.labels, self.weights, source, offset=self.offset)
 
 
@@ -71,24 +71,6 @@ class FittedColumns(NamedTuple):
         return self.copies.n_originals if self.copies else self.n_rows
 
 
-class ColumnFitter(Protocol):
-    """Fits one column from all its blocks."""
-
-    @property
-    def counters(self) -> Mapping[str, ValueCounter]:
-        """All that it holds, by any name."""
-
-    @property
-    def role(self) -> str:
-        """As the rows so far suggest."""
-
-    def add(self, table: Table, labels: Array | None) -> Array:
-        """Count the column's cells, and give a key for each."""
-
-    def finish(self, fitter: FieldFitter, spill: SpillFile) -> "Column | ColumnFitter":
-        """The column, or a fitter that must see all rows again."""
-
-
 MakeFitters = Callable[[Table], Mapping[str, ColumnFitter]]
 """Gives the fitters by column, from the first block."""
 
@@ -101,22 +83,26 @@ def fit_columns(
     n_jobs: int | None,
     expects_more: bool = False,
 ) -> FittedColumns:
-    """One pass serves, unless some rows are copies or late rows change a column's role."""
+    """Fit all columns in one pass. Copied rows take another, and so does a column that late rows
+    show to need another reading.
+    """
     run_pass = partial(
         _run_pass, expects_more=expects_more, params=params, budget=budget, n_jobs=n_jobs
     )
     finder = CopyFinder(budget)
-    results = run_pass(blocks, make_fitters, finder)
-    if copies := finder.finish([n for n, each in enumerate(results.values()) if _holds_ids(each)]):
-        results = run_pass(merge_copies(blocks, copies), make_fitters, None)
-    while again := {name: r for name, r in results.items() if not isinstance(r, Column)}:
-        results |= run_pass(merge_copies(blocks, copies), lambda _: again, None)
-    return FittedColumns(results, finder.n_rows, copies)
+    fitters = run_pass(blocks, make_fitters, finder)
+    id_columns = [n for n, fitter in enumerate(fitters.values()) if _holds_ids(fitter.fitted)]
+    if copies := finder.finish(id_columns):
+        fitters = run_pass(merge_copies(blocks, copies), make_fitters, None)
+    while again := {name: fitter for name, fitter in fitters.items() if not fitter.fitted}:
+        run_pass(merge_copies(blocks, copies), lambda _: again, None)
+    columns = {name: fitter.fitted for name, fitter in fitters.items() if fitter.fitted}
+    return FittedColumns(columns, finder.n_rows, copies)
 
 
-def _holds_ids(column: Any) -> bool:
+def _holds_ids(column: Column | None) -> bool:
     """Whether a value that occurs once tells nothing, as a number would by its size."""
-    if not isinstance(column, Column) or column.role not in _ID_ROLES:
+    if column is None or column.role not in _ID_ROLES:
         return False
     return column.role == "category" or column.fields[""].is_id
 
@@ -130,8 +116,8 @@ def _run_pass(
     budget: Budget,
     n_jobs: int | None,
     expects_more: bool,
-) -> dict[str, Any]:
-    """What each column's `finish` gives."""
+) -> Mapping[str, ColumnFitter]:
+    """Give every block to each column's fitter, and finish them."""
     fitters: Mapping[str, ColumnFitter] = {}
     spill, n_rows, label_unit, moments = SpillFile(budget.cache_dir), 0, 0.0, Moments()
     for block, is_last in _mark_last(blocks):
@@ -155,9 +141,9 @@ def _run_pass(
         field_fitter = FieldFitter(params, n_rows, label_std, expects_more) if is_last else None
         task = partial(_add_block, table, labels, finder, field_fitter, spill)
         n_task_rows = n_rows if is_last else table.n_rows
-        results = map_in_threads(task, enumerate(fitters.values()), n_task_rows, n_jobs)
+        map_in_threads(task, enumerate(fitters.values()), n_task_rows, n_jobs)
         spill_largest((c for f in fitters.values() for c in f.counters.values()), spill, budget)
-    return dict(zip(fitters, results, strict=True))
+    return fitters
 
 
 def _add_block(
@@ -167,22 +153,14 @@ def _add_block(
     field_fitter: FieldFitter | None,
     spill: SpillFile,
     column: tuple[int, ColumnFitter],
-) -> Column | ColumnFitter | None:
+) -> None:
     """A column ends with its last block, so a whole table's counts are never all in memory."""
     number, fitter = column
     keys = fitter.add(table, labels)
     if finder:
-        finder.add_column(number, keys, fitter.role in _ID_ROLES)
-    return fitter.finish(field_fitter, spill) if field_fitter else None
-
-
-def spill_largest(counters: Iterable[ValueCounter], spill: SpillFile, budget: Budget) -> None:
-    """End a block, and move the largest counters to disk until the others fit."""
-    sizes = {counter: counter.end_block() for counter in counters}
-    counters, n_bytes = sorted(sizes, key=sizes.__getitem__), sum(sizes.values())
-    while n_bytes > _COUNTS_SHARE * budget.n_bytes:
-        n_bytes -= sizes[counters[-1]]
-        counters.pop().move_to(spill)
+        finder.add_column(number, keys, fitter.column.role in _ID_ROLES)
+    if field_fitter:
+        fitter.finish(field_fitter, spill)
 
 
 def _mark_last(blocks: Iterable[TableBlock]) -> Iterator[tuple[TableBlock, bool]]:

@@ -50,7 +50,7 @@ def forget(
 
 
 def stop_forgetting(old: Encoder) -> Encoder:
-    """Rows that are no longer noted must not count against a value if forgetting starts again."""
+    """Drop the last rows, which would count against each value if forgetting started again."""
 
     def drop_last_rows(number: int, field: Field) -> Field:
         rare_counts = tuple(part._replace(last_rows=None) for part in field.rare_counts)
@@ -62,7 +62,7 @@ def stop_forgetting(old: Encoder) -> Encoder:
 
 
 def _map_fields(old: Encoder, change: Callable[[int, Field], Field]) -> Encoder:
-    """`change` takes a field's number too. Hashed fields have no values, and stay."""
+    """Apply `change` to each field and its number. Hashed fields have no values, and stay."""
     fields = (
         field if field.method == "hash" else change(number, field)
         for number, (_, field) in enumerate(old.fields)
@@ -80,7 +80,7 @@ def _map_fields(old: Encoder, change: Callable[[int, Field], Field]) -> Encoder:
 def _find_last_rows(
     encoder: Encoder, blocks: Iterable[TableBlock], n_skipped: int, ranks: Array | None
 ) -> Array:
-    """For each feature. Where it is not known, it is the last row before these blocks."""
+    """Find each feature's last row. Where that is unknown, give the last before these blocks."""
     last_rows = np.concatenate([field.merge_last_rows() for _, field in encoder.fields])
     last_rows, start = np.minimum(last_rows, encoder.n_rows_seen), 0
     for block in blocks:
@@ -98,7 +98,7 @@ def _find_last_rows(
 
 
 def _find_kept_slots(field: Field, is_recent: Array) -> Array:
-    """Of neighbouring bins that no recent row took, the highest takes the place of all."""
+    """Mark the slots that stay. Of neighbouring bins with no recent row, the highest does."""
     is_kept = is_recent.copy()
     is_kept[: field.first_known] = True
     if field.n_bins > _FEW_BINS and field.method != "log":
@@ -107,7 +107,7 @@ def _find_kept_slots(field: Field, is_recent: Array) -> Array:
 
 
 def _keep_slots(field: Field, is_kept: Array) -> Field:
-    """The counts of the other slots go to those that stand for their values from now on."""
+    """Drop the other slots, and add their counts to those that now stand for their values."""
     if is_kept.all():
         return field
     names, counts = field.get_names(), field.merge_counts()

@@ -1,41 +1,34 @@
-"""Give a fitted encoder features for the values that new rows have made frequent."""
+"""Grow a fitted encoder by the values, the columns and the parts of times that new rows bring."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping
+import math
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from ffm_gpu.backends.rows import PADDING
 from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
-from ffm_gpu.data.table import Table
-from ffm_gpu.encoding.added_columns import MatchedBlocks, add_columns
-from ffm_gpu.encoding.bins import find_bins
-from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.counting import MAX_RARE_VALUES, FieldStats, SpillFile, ValueCounter
+from ffm_gpu.data.table import Table, match_names
+from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
+from ffm_gpu.encoding.columns import Column, fill_absent, name_field
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.features import FieldFitter, add_rare_counts, count_slots, measure_rare_shares
+from ffm_gpu.encoding.faults import find_doubtful_columns
+from ffm_gpu.encoding.features import FieldFitter, add_counts, grow_field
 from ffm_gpu.encoding.fields import RARE, Field
-from ffm_gpu.encoding.fitting import (
-    ColumnFitter,
-    FittedColumns,
-    TableBlock,
-    fit_columns,
-    merge_copies,
-)
+from ffm_gpu.encoding.fitting import FittedColumns, TableBlock, fit_columns, merge_copies
 from ffm_gpu.encoding.forgetting import forget, stop_forgetting
-from ffm_gpu.encoding.lookup import ABSENT, KeySet
-from ffm_gpu.encoding.names import NameKind, Names
-from ffm_gpu.encoding.roles import ColumnStats
-from ffm_gpu.encoding.values import EXACT_FLOATS
+from ffm_gpu.encoding.joins import list_codes
+from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.params import MAX_FEATURES, check_integer
 from ffm_gpu.training.growth import Renumbering
 from ffm_gpu.utils.arrays import Array
 
 _FEW_FEATURES, _FEATURES_PER_ENTRY = 2**14, 4  # Copying so many takes about as long as training.
-_RARE_PER_KNOWN = 4  # A count takes a tenth of the memory of the smallest feature.
-_SHARE_TO_SPLIT, _MIN_EDGES_TO_SPLIT = 0.25, 8  # of the new rows' edges, that fall in one old bin
 
 
 def grow(
@@ -49,15 +42,15 @@ def grow(
     """The grown encoder, what the rows were like, and how the features have changed, if at all.
 
     A new value's parent is its field's rare feature, or its bin; a new bin's is the bin that it was
-    split from. The old columns' roles, fields and entry values stay as they are, and so does `old`.
-    New columns are added in their `roles`, except for the `unused` ones.
+    split from. New columns are added in their `roles`, except for the `unused` ones. A column that
+    has had no value gets its reading now, and the others keep theirs. `old` does not change.
 
     Growing copies the model. So after it has grown, a large one only counts the values of small
     calls, until their rows together are worth the copy. It forgets no sooner either.
     """
     old = stop_forgetting(old) if old.n_rows_seen and not forget_after else old
-    old_starts, growers = old.starts, dict[str, _ColumnGrower]()
-    matched = MatchedBlocks(old, blocks, roles, unused)
+    old_starts, fitters = old.starts, dict[str, ColumnFitter]()
+    matched, blank = _MatchedBlocks(old, blocks, roles, unused), old.find_blank_columns()
 
     def is_due(n_rows: int) -> bool:
         n_entries = (old.n_rows_since_growth + n_rows) * (len(old_starts) - 1)
@@ -65,28 +58,50 @@ def grow(
         return bool(is_worth_it or matched.new_names)
 
     def make_fitters(table: Table) -> dict[str, ColumnFitter]:
-        growers.update((name, _ColumnGrower(name, c, is_due)) for name, c in old.columns.items())
-        return {**growers, **matched.make_fitters()}
+        for name, column in old.columns.items():
+            if name in blank:
+                fitters[name] = make_fitter(name, old.roles.get(name), blank[name])
+            else:
+                fitters[name] = ColumnFitter(name, column, is_due)
+        for name in matched.new_names:
+            if (role := matched.roles.get(name)) != "ignore":
+                fitters[name] = make_fitter(name, role)
+        return fitters
 
-    new = copy.copy(old)
     fitted = fit_columns(matched, make_fitters, old.params, budget, old.n_jobs, expects_more=True)
-    new.columns, new.n_rows_since_growth = {name: fitted.columns[name] for name in growers}, 0
-    grows = is_due(fitted.n_originals)
-    old_slots = [slots for grower in growers.values() for slots in grower.old_slots]
+    columns = _adapt_new_fields(old, fitted.columns, blank)
+    is_filled = any(columns[name] is not old.columns[name] for name in blank)
+    n_fields = sum(len(column.fields) for column in columns.values())
+    has_new_fields = is_filled or n_fields > len(old.field_columns)
+    grows = has_new_fields or is_due(fitted.n_originals)
+
+    # First grow the fields that there were, with their joins and crosses. Then add the others.
+    new, old_slots = copy.copy(old), list[Array]()
+    new.columns, new.n_rows_since_growth = {}, 0
+    for name, before in old.columns.items():
+        column, origins = columns[name], fitters[name].origins
+        if name in blank:
+            origins = _trace_blank(before, column)
+        parts = origins if name in blank else before.fields
+        if len(parts) < len(column.fields):
+            column = replace(column, fields={part: column.fields[part] for part in parts})
+        new.columns[name] = column
+        if grows:
+            old_slots += [origins.get(p, np.arange(column.fields[p].n_features)) for p in parts]
     if old.joins:
         joins = old.joins
         if grows:
-            origins, _, children = _trace(old_starts, old_slots)
-            joins = joins.renumber(origins, children)
+            sources, _, children = _trace(old_starts, old_slots)
+            joins = joins.renumber(sources, children)
         rows = (data.rows for data in new.encode_columns(merge_copies(blocks, fitted.copies)))
         fitter, fields = FieldFitter(old.params, fitted.n_originals, None), dict(joins.fields)
         counted = joins.count(rows, len(old.field_columns), fitter.min_count, budget)
         for name, stats in zip(joins.fields, counted, strict=True):
             if grows:
-                fields[name], slots = _grow_field(fields[name], stats, fitter)
+                fields[name], slots = grow_field(fields[name], stats, fitter)
                 old_slots.append(slots)
             else:
-                fields[name] = _add_counts(fields[name], stats)
+                fields[name] = add_counts(fields[name], stats)
         new.joins = replace(joins, fields=fields)
     if not grows:
         new.n_rows_since_growth = old.n_rows_since_growth + fitted.n_originals
@@ -95,11 +110,14 @@ def grow(
 
     if old.crosses:
         old_slots.append(np.arange(old.crosses.n_features))
-    origins, new_ids, children = _trace(old_starts, old_slots)
-    new.crosses = old.crosses and old.crosses.renumber(origins, new_ids)
-    renumbering = Renumbering(new_ids, children, new_ids[origins[children]])
+    sources, new_ids, children = _trace(old_starts, old_slots)
+    new.crosses = old.crosses and old.crosses.renumber(sources, new_ids)
+    renumbering = Renumbering(new_ids, children, new_ids[sources[children]])
     if matched.new_names:
-        new, renumbering = add_columns(new, matched, fitted.columns, renumbering)
+        new.names, new.roles = old.names + matched.new_names, matched.roles
+    if has_new_fields:
+        _warn_of_new_columns(new, columns, matched.source)
+        new, renumbering = _add_fields(new, columns, renumbering)
     if forget_after:
         new, kept = forget(new, blocks, fitted.n_rows, forget_after)
         renumbering = renumbering.keep(kept)
@@ -108,7 +126,7 @@ def grow(
 
 
 def _trace(old_starts: Array, old_slots: list[Array]) -> tuple[Array, Array, Array]:
-    """For the first fields: each feature's origin, each old one's new id, and the added ones."""
+    """Give each feature's origin, each old feature's new id, and the added features."""
     origins = np.concatenate([start + s for start, s in zip(old_starts, old_slots, strict=False)])
     # Bins come before known keys, so of the features with one origin the first is the old one.
     features = np.arange(len(origins))
@@ -117,150 +135,141 @@ def _trace(old_starts: Array, old_slots: list[Array]) -> tuple[Array, Array, Arr
     return origins, new_ids, np.flatnonzero(new_ids[origins] != features)
 
 
-class _ColumnGrower:
-    """The `ColumnFitter` for a column that has been fitted before."""
+class _MatchedBlocks:
+    """Blocks whose columns go by the encoder's names. The first tells which columns are new.
 
-    def __init__(self, name: str, column: Column, is_due: Callable[[int], bool]) -> None:
-        self.counters = {p: ValueCounter() for p, f in column.fields.items() if f.method != "hash"}
-        self.old_slots: list[Array] = []  # for each field, as `_grow_field` gives them
-        self._name, self._column, self._is_due = name, column, is_due
-        self._takes_ids = column.role in ("category", "hash", "list")
-        self._stats, self._source = ColumnStats(), "X"
-        self.role = column.role
-
-    def add(self, table: Table, labels: Array | None) -> Array:
-        column, cells, self._source = self._column, table.cells(self._name), table.source
-        with table.blame(self._name):
-            parts, keys = column.read(arrow.whole(cells))
-        for part, counter in self.counters.items():
-            counter.add(column.fields[part].method, parts[part])
-        if self._takes_ids:
-            self._stats.add_values(parts[""], cells.type)
-        return keys
-
-    def finish(self, fitter: FieldFitter, spill: SpillFile) -> Column:
-        column, fields = self._column, dict(self._column.fields)
-        if self._takes_ids:
-            self._stats.refuse_rounded_ids(f"{self._source} column {self._name!r}", column.role)
-        for part, counter in self.counters.items():
-            old = fields[part]
-            stats = counter.finish(old.method, fitter.min_count, spill, column.verbatim, old.known)
-            if self._is_due(fitter.n_rows):
-                fields[part], slots = _grow_field(old, stats, fitter)
-                self.old_slots.append(slots)
-            else:
-                fields[part] = _add_counts(old, stats)
-        if column.role in ("hash", "vector"):
-            self.old_slots.append(np.arange(fields[""].n_features))
-        self.counters.clear()
-        return replace(
-            column,
-            fields=fields,
-            has_long_ids=column.has_long_ids or self._stats.has_long_ids,
-            has_wide_ids=column.has_wide_ids or self._stats.has_wide_ids,
-        )
-
-
-def _add_counts(field: Field, stats: FieldStats) -> Field:
-    """In a time that does not depend on the size of the field."""
-    later_counts = *field.later_counts, count_slots(field, stats)
-    return replace(add_rare_counts(field, stats), later_counts=later_counts)
-
-
-def _grow_field(field: Field, stats: FieldStats, fitter: FieldFitter) -> tuple[Field, Array]:
-    """`field`, knowing the values with rows enough by now; and the old slot of each slot.
-
-    A new slot has the old one that stood for its values.
+    A column that has no value there waits for a later fit, as nothing shows its role.
     """
-    rare = add_rare_counts(field, stats).merge_rare_counts()
-    is_new = rare.counts >= np.float64(fitter.min_count)
-    if field.method == "integer":
-        is_word, has_rows = np.isnan(rare.numbers), rare.counts >= np.float64(field.min_rows)
-        is_new &= is_word | (has_rows & (abs(rare.numbers) < EXACT_FLOATS))
 
-    known, old_slots, first_known = field.known, np.arange(field.n_features), field.first_known
-    names, new = _fill_names(field, stats), rare.take(np.flatnonzero(is_new))
-    if is_new.any():
-        numbers = new.numbers if field.method == "integer" else np.full(len(new.keys), np.nan)
-        keys = np.concatenate([known.keys, new.keys])
-        order = keys.argsort()
-        of_keys = np.concatenate([old_slots[first_known:], field.find_fallbacks(numbers)])[order]
-        known, old_slots = KeySet(keys[order]), np.concatenate([old_slots[:first_known], of_keys])
-        names = Names.concatenate([names, new.names]).take(order)
-    latest = np.flatnonzero(~is_new)[-(MAX_RARE_VALUES + _RARE_PER_KNOWN * len(known)) :]
-    rare = rare.take(latest)
-    rare = rare._replace(names=rare.names.keep(rare.counts >= fitter.least_min_count))
-    grown = replace(field, known=known, names=names, rare_counts=(rare,))
+    def __init__(
+        self,
+        encoder: Encoder,
+        blocks: Iterable[TableBlock],
+        roles: Mapping[Any, str] | None,
+        unused: Collection[str | None],
+    ) -> None:
+        self.roles = encoder.roles | Encoder(roles).roles
+        self.new_names: list[str] = []
+        self.source = ""
+        self._encoder, self._blocks, self._unused = encoder, blocks, list(filter(None, unused))
 
-    if field.method in ("integer", "bins"):
-        grown = _follow_drift(grown, stats, fitter)
-        # Each edge starts a bin. Before those come `RARE` and the first bin.
-        of_bins = find_bins(field.edges, grown.edges)
-        old_slots = np.concatenate([old_slots[:2], of_bins, old_slots[field.n_bins + 1 :]])
-    new_slots = grown.first_known + known.find(new.keys)
-    if field.last_rows is not None:
-        last_rows = field.merge_last_rows()[old_slots]
-        last_rows[new_slots] = new.get_last_rows()
-        grown = replace(grown, last_rows=last_rows)
-    counts = _move_counts(field, grown, old_slots, new_slots, new.counts, stats)
-    return replace(measure_rare_shares(grown, stats), counts=counts, later_counts=()), old_slots
+    def __iter__(self) -> Iterator[TableBlock]:
+        for block in self._blocks:
+            table = self._encoder.match(block.table)
+            if table.n_rows and not self.source:
+                self.new_names, self.source = self._find_new_names(table), table.source
+            if self.new_names:
+                table = fill_absent(table.respell(self.new_names), self.new_names)
+            yield block._replace(table=table)
+
+    def _find_new_names(self, table: Table) -> list[str]:
+        table = table.respell(self.roles)
+        table.require([name for name in self.roles if name not in self._encoder.roles])
+        old_names = {*self._encoder.names, *match_names(self._unused, table.columns)}
+        names = [name for name in table.columns if name not in old_names]
+        return [n for n in names if self.roles.get(n) == "ignore" or _has_values(table, n)]
 
 
-def _fill_names(field: Field, stats: FieldStats) -> Names:
-    """A value that came from a file without names gets its name when it occurs again."""
-    names = field.get_names()
-    if not (is_unknown := names.are(NameKind.UNKNOWN)).any():
-        return names
-    places = field.known.find(stats.counts.keys)
-    places = places[places != ABSENT]
-    places = np.sort(places[is_unknown[places]])
-    return names.put(places, stats.names.find(KeySet(field.known.keys[places])))
+def _has_values(table: Table, name: str) -> bool:
+    with table.blame(name):
+        cells = arrow.whole(table.cells(name))
+        if cells.null_count == len(cells) or pa.types.is_nested(cells.type):
+            return bool(cells.null_count < len(cells))
+        return not Values.of(cells).are(Kind.MISSING).all()
 
 
-def _move_counts(
-    old: Field, grown: Field, old_slots: Array, new_slots: Array, totals: Array, stats: FieldStats
-) -> Array:
-    """The counts of `grown`. Each new value takes its earlier rows out of its old slot's count.
+def _trace_blank(old: Column, new: Column) -> dict[str, Array]:
+    """Give the origins of the slots of the field that takes the place of a blank column's.
 
-    The earlier rows of a bin that is split stay with the part that is nearest to the middle.
+    Missing cells keep their feature. Any value was unseen, and so starts as the rare one.
     """
-    added = np.bincount(*count_slots(grown, stats), minlength=grown.n_features)
-    if grown.n_features == old.n_features:
-        return (added + old.merge_counts()).clip(0)
-    earlier = (totals - added[new_slots]).clip(0)
-    old_counts = old.merge_counts()
-    np.subtract.at(old_counts, old_slots[new_slots], earlier)
-
-    is_old = np.ones(grown.n_features, dtype=bool)
-    is_old[new_slots] = False
-    (slots,) = is_old.nonzero()
-    heirs = old_slots[slots].searchsorted(np.arange(old.n_features))
-    if old.n_bins > 1:
-        heirs[1] = heirs[2] - 1
-    added[slots[heirs]] += old_counts
-    added[new_slots] += earlier
-    return added.clip(0)
+    (before,), (part, field) = old.fields.values(), next(iter(new.fields.items()))
+    if new is old:
+        return {part: np.arange(field.n_features)}
+    origins = np.full(field.n_features, RARE)
+    origins[1 : before.first_known] = np.arange(1, before.first_known)
+    if len(before.known):  # A vector's missing cells have its last slot.
+        place = field.known.find(before.known.keys)[0]
+        origins[field.first_known + place] = before.first_known
+    return {part: origins}
 
 
-def _follow_drift(field: Field, stats: FieldStats, fitter: FieldFitter) -> Field:
-    """Widen the range of a measure, and split any bin that now takes the place of many."""
-    frequent = stats.frequent
-    if not field.is_id:
-        lowest, highest = stats.other_numbers.find_range(frequent.numbers)
-        field = replace(
-            field, lowest=min(field.lowest, lowest), highest=max(field.highest, highest)
-        )
+def _adapt_new_fields(
+    old: Encoder, fitted: dict[str, Column], blank: Collection[str]
+) -> dict[str, Column]:
+    """Give the columns with each new field made to suit the model. Blank ones stay as they were."""
+    columns = {}
+    for name, column in fitted.items():
+        before = old.columns.get(name)
+        old_parts = before.fields if before and name not in blank else {}
+        if name in blank and next(iter(column.fields.values())).count_if_blank():
+            column = old.columns[name]
+        elif len(column.fields) > len(old_parts):
+            is_plain = not any(f.n_coarse_bins or f.entry_value != 1 for _, f in old.fields)
+            fields = {
+                part: field if part in old_parts else _adapt_field(field, is_plain)
+                for part, field in column.fields.items()
+                if not part or old.roles.get(name_field(name, part)) != "ignore"
+            }
+            column = replace(column, fields=fields, is_optional=not before or before.is_optional)
+        columns[name] = column
+    return columns
 
-    numbers, counts = stats.other_numbers.read()
-    is_unknown = field.known.find(frequent.keys) == ABSENT
-    numbers = np.concatenate([numbers, frequent.numbers[is_unknown]])
-    counts = np.concatenate([counts, frequent.counts[is_unknown]])
-    binned = np.flatnonzero(field.find_fallbacks(numbers) != RARE)
-    if counts[binned].sum() < max(_SHARE_TO_SPLIT * stats.n_values, 1):
+
+def _adapt_field(field: Field, is_plain: bool) -> Field:
+    """Make a missing cell as long as a number, so that one factor makes up for it in every row.
+
+    A plain encoder stays so, since the rows of one fit are no guide to how many the model has had.
+    """
+    if is_plain:
+        coarse_slots = slice(field.n_bins + 1, field.first_known)
+        counts = None if field.counts is None else np.delete(field.counts, coarse_slots)
+        return replace(field, coarse_edges=np.empty(0), entry_value=1.0, counts=counts)
+    if not field.n_coarse_bins:
         return field
+    length = math.hypot(field.fine_value, field.coarse_value)
+    fine, coarse = field.fine_value / length, field.coarse_value / length
+    return replace(field, entry_value=1.0, fine_value=fine, coarse_value=coarse)
 
-    binned = binned[numbers[binned].argsort()]
-    wanted = fitter.choose_edges(numbers[binned], counts[binned])
-    bins = find_bins(field.edges, wanted)
-    is_added = np.bincount(bins)[bins] >= max(_MIN_EDGES_TO_SPLIT, _SHARE_TO_SPLIT * len(wanted))
-    return replace(field, edges=np.union1d(field.edges, wanted[is_added]))
+
+def _add_fields(
+    old: Encoder, columns: dict[str, Column], renumbering: Renumbering
+) -> tuple[Encoder, Renumbering]:
+    """Give the encoder `columns`, which have its fields and more. New features start at zero."""
+    new = copy.copy(old)
+    new.columns = columns
+    is_old = [
+        name in old.columns and part in old.columns[name].fields
+        for name, column in columns.items()
+        for part in column.fields
+    ]
+    is_old += [True] * (len(new.fields) - len(is_old))
+    fields, features = (
+        np.flatnonzero(is_old),
+        np.flatnonzero(np.repeat(is_old, np.diff(new.starts))),
+    )
+    if joins := old.joins:
+        parts = np.where(joins.parts == PADDING, PADDING, fields[joins.parts]).astype(np.int32)
+        codes = list_codes(columns)
+        codes[features[: len(joins.codes)]] = joins.codes
+        new.joins = replace(joins, parts=parts, codes=codes)
+    new.crosses = old.crosses and old.crosses.move(fields, features)
+    new_ids, children, parents = (features[ids] for ids in renumbering[:3])
+    squares = sum(
+        f.entry_value**2 for (_, f), was in zip(new.fields, is_old, strict=True) if not was
+    )
+    return new, Renumbering(new_ids, children, parents, fields, squares)
+
+
+def _warn_of_new_columns(encoder: Encoder, columns: dict[str, Column], source: str) -> None:
+    """Name each new column, since it may come from a change in the log that nobody meant."""
+    added = {name: column for name, column in columns.items() if name not in encoder.columns}
+    for name, column in added.items():
+        if name not in encoder.roles:
+            message = (
+                f"{source} column {name!r} is new, and joins the model in the role "
+                f"{column.role!r}; give it that role if this is meant, or else the role 'ignore'."
+            )
+            warnings.warn(message, stacklevel=2)
+    for message in find_doubtful_columns(added, encoder.roles):
+        warnings.warn(f"{source} {message}", stacklevel=2)

@@ -17,9 +17,8 @@ from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import list_names, match_names
 from ffm_gpu.encoding.columns import Column, name_field
-from ffm_gpu.encoding.counting import FieldStats, SpillFile, ValueCounter
+from ffm_gpu.encoding.counting import FieldStats, SpillFile, ValueCounter, spill_largest
 from ffm_gpu.encoding.fields import RARE, Field, Masking
-from ffm_gpu.encoding.fitting import spill_largest
 from ffm_gpu.encoding.lookup import search_key
 from ffm_gpu.encoding.names import NameKind, Names
 from ffm_gpu.encoding.values import Kind, Values, mix
@@ -30,7 +29,7 @@ from ffm_gpu.utils.jit import compiled
 MAX_PARTS = 3
 
 NO_CODE = -1
-"""That of a rare feature. A row with one has no value of the join either."""
+"""The code of a rare feature. A row with one has no value of the join either."""
 
 _NO_KEY = np.uint64(0)
 _FIRST_STREAM = 2**62  # of masking's random numbers, beyond those of any column
@@ -38,7 +37,7 @@ _FIRST_STREAM = 2**62  # of masking's random numbers, beyond those of any column
 
 @dataclass(frozen=True)
 class Joins:
-    """Their fields follow the columns' fields, and a row has one entry in each."""
+    """The joins' fields, which follow the columns' fields. A row has one entry in each."""
 
     parts: Array  # int32 (n_joins, MAX_PARTS): the numbers of the joined fields, then `PADDING`
     codes: Array  # int32: for each of the columns' features, what it adds to a key
@@ -65,7 +64,7 @@ class Joins:
         return np.array([field.entry_value for field in self.fields.values()], dtype=np.float32)
 
     def renumber(self, origins: Array, children: Array) -> "Joins":
-        """`origins` has the old feature behind each of the columns' new ones.
+        """Follow the columns' growth. `origins` has the old feature behind each new one.
 
         A part of a bin keeps the bin's code, so that its rows keep their values of each join.
         A new value takes a code that is free, perhaps that of a forgotten one.
@@ -160,7 +159,7 @@ def plan_joins(joins: Sequence[Sequence[str]], columns: dict[str, Column]) -> Jo
 
 
 def list_codes(columns: dict[str, Column]) -> Array:
-    """At first, a feature's code is its slot."""
+    """Give each feature its first code, which is its slot."""
     runs = []
     for field in (field for column in columns.values() for field in column.fields.values()):
         runs.append(np.arange(field.n_features, dtype=np.int32))

@@ -20,7 +20,7 @@ from ffm_gpu.encoding.values import Kind, Values, integer_keys
 from ffm_gpu.utils.arrays import Array, first
 
 DEFAULT_SEPARATOR = "|"
-"""Of a column that has none of its own. Its items are not trimmed."""
+"""The separator in a column that has none of its own. Its items are not trimmed."""
 
 TRIMMED = "()[]{}'\" \t\r\n"
 """What an item loses at its ends, so that a list reads as Python, JSON or SQL wrote it."""
@@ -51,7 +51,7 @@ class Items(NamedTuple):
 
     @property
     def row_keys(self) -> Array:
-        """They do not depend on the order of a row's items."""
+        """A key for each row, whatever the order of its items."""
         keys = self.values.keys
         if self.weights is not None:
             keys = integer_keys(keys.view(np.int64) ^ self.weights.view(np.int64))
@@ -91,7 +91,7 @@ class Items(NamedTuple):
 
 
 def has_items(kind: pa.DataType) -> bool:
-    """Lists and maps; and structs of numbers, which is how most libraries keep dicts."""
+    """Tell whether a type is a list, a map, or a struct of numbers, as dicts often become."""
     if pa.types.is_struct(kind):
         return all(_is_weight(field.type) for field in kind)
     return arrow.is_list(kind) or pa.types.is_map(kind)
@@ -103,12 +103,12 @@ def _is_weight(kind: pa.DataType) -> bool:
 
 
 def may_be_ids(integers: Collection[float]) -> bool:
-    """Flags of 0 and 1 are no ids, and nor are the signed bytes of a quantised embedding."""
+    """Tell ids from flags of 0 and 1, and from the signed bytes of a quantised embedding."""
     return not integers or not (max(integers) <= 1 or -128 <= min(integers) < -1)
 
 
 def has_weights(format: str | None) -> bool:
-    """A list's format is its separator, and then a colon if each item ends in its weight."""
+    """Tell whether a list's format ends in the colon that says its items have weights."""
     return format is not None and format.endswith(":") and format[-2:-1] not in ("", ":")
 
 
@@ -167,7 +167,7 @@ def restore_printed(cells: pa.Array, typical_weight: float) -> pa.Array:
     return pa.array(maps, pa.map_(pa.large_string(), pa.float64())).take(texts.indices)
 
 
-def read_lists(cells: pa.Array, format: str | None = None) -> Items:
+def read_lists(cells: pa.Array, format: str | None = None, as_written: bool = False) -> Items:
     items, counts, weights = flatten_items(cells, format)
     if has_weights(format) and weights is None and arrow.is_text(items.type):
         names, amounts = pc.extract_regex(items, WEIGHTED_ITEM.pattern).flatten()
@@ -180,7 +180,7 @@ def read_lists(cells: pa.Array, format: str | None = None) -> Items:
         sources[np.repeat(counts > 0, lengths)] = np.arange(len(items))
         items = arrow.take(pa.concat_arrays([items, pa.nulls(1, items.type)]), sources)
         weights = None if weights is None else np.append(weights, np.nan)[sources]
-    return Items(Values.of(items), lengths, weights)
+    return Items(Values.of(items, as_written), lengths, weights)
 
 
 def read_vectors(cells: pa.Array, separator: str | None, length: int) -> tuple[Array, Array]:
@@ -253,7 +253,7 @@ def flatten_items(cells: pa.Array, format: str | None) -> tuple[pa.Array, Array,
 
 
 def _flatten_struct(cells: pa.Array) -> tuple[pa.Array, Array, Array]:
-    """Each field that is not null is an item."""
+    """Make an item of each field that is not null."""
     rows, places, weights = [np.empty(0, np.int64)], [np.empty(0, np.int64)], [np.empty(0)]
     for place, field in enumerate(cells.flatten()):
         rows.append(np.flatnonzero(~arrow.nulls_of(field)))

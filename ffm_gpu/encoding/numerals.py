@@ -15,6 +15,14 @@ from ffm_gpu.utils.arrays import Array, first
 
 PLAIN, POINT, COMMA = "1234.5", "1,234.5", "1.234,5"
 
+DURATION = "h:mm:ss"
+"""The format of durations, which are read as their seconds. Python's and pandas' days may lead."""
+
+_DURATION = (
+    r"^\s*(?:(?P<days>-?\d{1,9}) days?,? ?\+?)?(?:(?P<minus>-?)(?P<hours>\d{1,9}):"
+    r"(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?)?\s*$"
+)
+
 CURRENCIES = "$€£¥￥₹₩₽₺₫฿₱₴₦"
 _SPACES, _APOSTROPHES, _MINUS, _DASHES = " \t\xa0\u202f", "'\u2019", "\u2212", "\u2013\u2014"
 
@@ -63,11 +71,13 @@ def find_placeholders(text: pa.Array) -> Array:
 
 
 def find_numbers(text: pa.Array, style: str) -> Array:
-    return arrow.match(text, f"^{STYLES[style].pattern}$")
+    return arrow.match(text, _DURATION if style == DURATION else f"^{STYLES[style].pattern}$")
 
 
 def to_plain_numbers(cells: pa.Array, style: str) -> pa.Array:
     """The cells with numbers as 1234.5 and placeholders empty. Other words stay as they are."""
+    if style == DURATION and pa.types.is_time(cells.type):
+        cells = cells.cast(pa.large_string())
     if not arrow.is_text(cells.type):
         return cells
     values = Values.of(cells)
@@ -78,13 +88,28 @@ def to_plain_numbers(cells: pa.Array, style: str) -> pa.Array:
     text = arrow.take(cells, rows)
     is_number = find_numbers(text, style)
     numbers, others = arrow.select(text, is_number), arrow.select(text, ~is_number)
-    if (is_misfit := arrow.match(others, FORMATTED_NUMBER)).any():
+    is_placeholder = find_placeholders(others)
+    misfit = r"\d" if style == DURATION else FORMATTED_NUMBER
+    if (is_misfit := arrow.match(others, misfit) & ~is_placeholder).any():
         row = int(rows[~is_number][first(is_misfit)])
         raise CellError.at(cells, row, f"write all numbers of the column as {style}")
-    for pattern, replacement in STYLES[style].steps:
-        numbers = pc.replace_substring_regex(numbers, pattern, replacement)
+    numbers = _to_seconds(numbers) if style == DURATION else _apply_steps(numbers, STYLES[style])
 
     sources = np.arange(len(cells))
     sources[rows[is_number]] = len(cells) + np.arange(len(numbers))
-    sources[rows[~is_number][find_placeholders(others)]] = len(cells) + len(numbers)
+    sources[rows[~is_number][is_placeholder]] = len(cells) + len(numbers)
     return arrow.take(pa.concat_arrays([cells, numbers, pa.nulls(1, cells.type)]), sources)
+
+
+def _apply_steps(text: pa.Array, style: Style) -> pa.Array:
+    for pattern, replacement in style.steps:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def _to_seconds(durations: pa.Array) -> pa.Array:
+    days, minus, *clock = pc.extract_regex(durations, _DURATION).flatten()
+    n_days, hours, minutes, seconds = (np.nan_to_num(Values.of(p).numbers) for p in (days, *clock))
+    signs = np.where(arrow.match(minus, "-"), -1, 1)
+    totals = 86_400 * n_days + signs * (3600 * hours + 60 * minutes + seconds)
+    return arrow.from_numpy(totals).cast(pa.large_string())

@@ -15,8 +15,7 @@ from ffm_gpu.encoding.fields import Field, RareCounts
 from ffm_gpu.encoding.joins import MAX_PARTS, Joins
 from ffm_gpu.encoding.lookup import KeySet
 from ffm_gpu.encoding.names import NameKind, Names
-from ffm_gpu.encoding.roles import Role, takes_format
-from ffm_gpu.encoding.times import TIME_PARTS
+from ffm_gpu.encoding.roles import ROLES
 from ffm_gpu.params import check_integer, check_number
 from ffm_gpu.utils.arrays import Array
 
@@ -30,8 +29,10 @@ PARAM_KEYS = {
 _COLUMN_FLAGS = (
     *("is_list", "verbatim", "has_words", "has_long_ids", "has_wide_ids"),
     *("keeps_whole", "has_typed_lists", "is_optional"),
+    *("as_written", "has_text", "has_passing_values"),
 )
-_COLUMN_KEYS = {key: key for key in ("role", "zone", "format", "means", "scales", *_COLUMN_FLAGS)}
+_COLUMN_ITEMS = "role", "zone", "zone_names", "constant_parts", "format", "means", "scales"
+_COLUMN_KEYS = {key: key for key in (*_COLUMN_ITEMS, *_COLUMN_FLAGS)}
 _FIELD_KEYS = {
     "method": "method",
     "hash_size": "hash_size",
@@ -61,7 +62,7 @@ def to_attributes(saved: Header, keys: dict[str, str]) -> dict[str, Any]:
 
 
 def pack_columns(columns: dict[str, Column], only_scores: bool) -> tuple[Header, dict[str, Array]]:
-    """An encoder that `only_scores` is spared the names and the counts of its values."""
+    """Pack the columns. If the encoder `only_scores`, leave out names and counts."""
     header: Header = {"columns": [_pack_column(*item) for item in columns.items()]}
     fields = [field for column in columns.values() for field in column.fields.values()]
     fields = fields or [Field("category")]  # An unfitted encoder's tensors need their types too.
@@ -86,7 +87,7 @@ def pack_columns(columns: dict[str, Column], only_scores: bool) -> tuple[Header,
 
 
 def _concatenate(names: Iterable[str], runs: list[tuple[Array, ...]]) -> dict[str, Array]:
-    """`runs` has a tuple for each field, with a run of each tensor."""
+    """Make the tensors of these names from a tuple of runs for each field."""
     return dict(zip(names, map(np.concatenate, zip(*runs, strict=True)), strict=True))
 
 
@@ -181,9 +182,12 @@ class _TrainingTables:
 
 
 def _is_sound_column(column: Column) -> bool:
-    parts = TIME_PARTS if column.role == "time" else ("",)
+    if column.role not in ROLES:
+        return False
+    parts = ROLES[column.role].methods
     return (
-        column.role in get_args(Role)
+        all(part in parts and type(n) is int for part, n in dict(column.constant_parts).items())
+        and all(isinstance(name, str) for name in column.zone_names)
         and all(getattr(column, flag) in (False, True) for flag in _COLUMN_FLAGS)
         and len(column.fields) > 0
         and (column.format is None or _is_sound_format(column))
@@ -196,7 +200,7 @@ def _is_sound_column(column: Column) -> bool:
 
 def _is_sound_format(column: Column) -> bool:
     role = "bins" if column.role == "category" else column.role  # Ids may have placeholders too.
-    return isinstance(column.format, str) and takes_format(role, column.format)
+    return isinstance(column.format, str) and ROLES[role].takes_format(column.format)
 
 
 def _is_sound_vector(column: Column) -> bool:
@@ -218,7 +222,7 @@ def _is_sound_field(field: Field) -> bool:
 
 
 def pack_joins(joins: Joins, only_scores: bool) -> tuple[Header, dict[str, Array]]:
-    """Their fields are kept as columns of categories are, in tensors of their own."""
+    """Pack the joins' fields as columns of categories, in tensors of their own."""
     columns = {name: Column("category", {"": field}) for name, field in joins.fields.items()}
     header, tensors = pack_columns(columns, only_scores)
     tensors["codes"] = joins.codes
@@ -226,7 +230,7 @@ def pack_joins(joins: Joins, only_scores: bool) -> tuple[Header, dict[str, Array
 
 
 def unpack_joins(saved: Header, tensors: dict[str, Array], starts: Array, verify: bool) -> Joins:
-    """`starts` are those of the columns' fields."""
+    """Unpack the joins, and check them against the `starts` of the columns' fields."""
     own = {n.removeprefix(_JOIN): t for n, t in tensors.items() if n.startswith(_JOIN)}
     fields = {name: c.fields[""] for name, c in unpack_columns(saved, own, verify).items()}
     parts, codes = np.array(saved["parts"]), own["codes"]
@@ -246,7 +250,7 @@ def pack_crosses(crosses: Crosses) -> Header:
 
 
 def unpack_crosses(saved: Header, starts: Array) -> Crosses:
-    """`starts` are those of the columns' fields."""
+    """Unpack the crosses, and check them against the `starts` of the columns' fields."""
     splits = np.array(saved["questions"])
     has_shape = splits.ndim == 3 and splits.shape[1] <= MAX_DEPTH and splits.shape[2] == 3
     if has_shape and splits.dtype.kind == "i":

@@ -42,9 +42,8 @@ FRACTION = r"(\d[:.]\d\d[:.]\d\d)[.,]\d+|(\d{14})\d+"
 
 # Such as PST after a time, whose clock is read as it stands; or a note after an offset, as Java and
 # JavaScript write. GMT is not among them. The group holds what comes before the name.
-_ZONE_NAME = (
-    r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) (?:[A-Z]{1,2}[A-LN-Z]T|MSK)\b| \([A-Za-z ]+\)$|\[\w+/[\w/]+\]$"
-)
+_CLOCK_END, _ABBREVIATION = r":\d\d(?:\.\d+)?(?: ?[AP]M)?", "[A-Z]{1,2}[A-LN-Z]T|MSK"
+_ZONE_NAME = rf"({_CLOCK_END}) (?:{_ABBREVIATION})\b| \([A-Za-z ]+\)$|\[\w+/[\w/]+\]$"
 
 # In this order, these turn a cell into a format, all but its numbers of one or two digits.
 _CODES = [
@@ -89,7 +88,7 @@ class Times:
 
     @classmethod
     def of(cls, cells: pa.Array, zone: str | None = None, format: str | None = None) -> "Times":
-        """Any with a time zone are shown in `zone`, if given. ISO 8601 suits every `format`."""
+        """Read cells in `format` or in ISO 8601. Those with a time zone are shown in `zone`."""
         if arrow.is_time(cells.type):
             missing = arrow.nulls_of(cells)
             present = arrow.select(cells, ~missing)
@@ -135,6 +134,15 @@ def read_offset(zone: str) -> timezone | None:
     return UTC if zone == "UTC" else None
 
 
+def read_zone_names(cells: pa.Array, format: str | None) -> Array:
+    """Give each cell's abbreviation of a zone, or "". PST and PDT are one clock, and give PT."""
+    if not (format and "%Z" in format and arrow.is_text(cells.type)):
+        return np.empty(0, str)
+    (names,) = pc.extract_regex(cells, rf"{_CLOCK_END} (?P<name>{_ABBREVIATION})\b").flatten()
+    names = pc.replace_substring_regex(names, "[SD]T$", "T")
+    return np.array([name or "" for name in names.to_pylist()], str)
+
+
 def guess_formats(cell: str) -> list[str]:
     """The formats that `cell` may be in, which differ in their order of day, month and year."""
     shape = cell.strip()
@@ -163,12 +171,12 @@ def guess_formats(cell: str) -> list[str]:
 
 
 def get_order(format: str) -> str:
-    """That of day, month and year, such as "dmy". A last year may have two digits or four."""
+    """The order of day, month and year, such as "dmy". A last year may have 2 digits or 4."""
     return re.sub("Y$", "y", "".join(re.findall("%([dmbyY])", format)))
 
 
 def count_digits(format: str) -> int:
-    """Those of a format such as "%y%m%d%H", without its fraction. It is 0 for any other."""
+    """Count the digits of a format such as "%y%m%d%H", less its fraction; 0 for any other."""
     if not re.fullmatch("(%[YymdHMS])+(%f)?", format):
         return 0
     return len(format.removesuffix("%f")) + 2 * format.count("%Y")
@@ -188,7 +196,7 @@ def parse_format(text: pa.Array, format: str) -> tuple[Array, Array]:
 
 
 def _parse_present(cells: pa.Array, values: Values, format: str | None) -> pa.Array:
-    """Placeholders become missing in `values`. They are sought only if a cell cannot be read."""
+    """Parse the cells that are not missing. If one fails, make placeholders missing too."""
     rows = ~values.are(Kind.MISSING)
     try:
         return _parse(arrow.select(cells, rows), values.numbers[rows], format)
@@ -229,7 +237,9 @@ def _parse_counts(cells: pa.Array, numbers: Array, unit: str) -> pa.Array:
 
 
 def _parse_text(text: pa.Array, format: str) -> pa.Array:
-    """Writers leave out seconds or midnight at will, so the cells that are left take a format of
+    """Parse text in `format`.
+
+    Writers leave out seconds or midnight at will, so the cells that are left take a format of
     their own, if that has the column's order of day and month or leaves no doubt.
     """
     seconds, fits = parse_format(text, format)

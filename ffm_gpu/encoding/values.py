@@ -45,7 +45,7 @@ _NUMBER_WORDS = {
     **dict.fromkeys(("-inf", "-Inf", "-Infinity"), -np.inf),
 }
 MEANINGS = {**dict.fromkeys(MISSING_WORDS, np.nan), **_NUMBER_WORDS}
-_MISSING_KEY = _word_key("")
+MISSING_KEY = _word_key("")
 _SPECIAL_KEYS = np.array([_word_key(word) for word in MEANINGS])
 _SPECIAL_NUMBERS = np.array(list(MEANINGS.values()))
 # One test of a key's low bits rules out nearly all other words.
@@ -55,6 +55,7 @@ _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _NINE, _SMALL_E, _CAPITAL_E = b" +-.09eE"
 _IS_IN_NUMERALS = np.isin(np.arange(256), list(b"+-.0123456789eE"))
 _BLANK_BYTES = BLANKS.encode()
 _FEW_NUMERALS = 16  # such as "1234e567" among hexadecimal ids; Arrow takes longer to start
+_SPARK_VECTOR = {"type", "size", "indices", "values"}  # the fields of its struct
 _INT64_MAX = 2**63 - 1
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
@@ -85,8 +86,13 @@ class Values:
         return len(self.kinds)
 
     @classmethod
-    def of(cls, cells: pa.Array) -> "Values":
-        """Read cells that `arrow.whole` gave."""
+    def of(cls, cells: pa.Array, as_written: bool = False) -> "Values":
+        """Read cells that `arrow.whole` gave.
+
+        `as_written` makes "NA" and its like words, and spells a typed fraction as text does.
+        """
+        if as_written and pa.types.is_floating(cells.type):
+            cells = _spell_fractions(cells)
         kind = cells.type
         if len(cells) == cells.null_count:
             return cls.of_floats(np.full(len(cells), np.nan))
@@ -99,7 +105,7 @@ class Values:
         elif pa.types.is_boolean(kind) or (pa.types.is_integer(kind) and _fits_int64(cells)):
             values = cls.of_integers(arrow.numbers_of(arrow.cast(cells, pa.int64()), np.int64))
         else:
-            values = cls._of_text(_as_text(cells))
+            values = cls._of_text(_as_text(cells), as_written)
         return values.blank(arrow.nulls_of(cells)) if cells.null_count else values
 
     @classmethod
@@ -113,13 +119,13 @@ class Values:
         return cls(kinds, _float_keys(numbers), numbers).blank(np.isnan(numbers))
 
     @classmethod
-    def _of_text(cls, cells: pa.Array) -> "Values":
+    def _of_text(cls, cells: pa.Array, as_written: bool) -> "Values":
         get_names = partial(Names.of_cells, cells)
         offsets, text = arrow.bytes_of(cells)
         is_text = arrow.is_text(cells.type)  # or else bytes, of which every one counts
         if is_text and text[offsets[0] : offsets[-1]].max(initial=0) > 127:
             offsets, text = arrow.bytes_of(cells := pc.utf8_normalize(cells, "NFKD"))
-        kinds, keys, numbers, spellings = scan_text(offsets, text, is_text)
+        kinds, keys, numbers, spellings = scan_text(offsets, text, is_text, as_written)
         rows = np.flatnonzero(kinds >= int(Kind.DECIMAL))
         if len(rows):
             numbers[rows] = _parse_numerals(cells, rows)
@@ -141,9 +147,9 @@ class Values:
     def blank(self, mask: Array) -> "Values":
         """Make these cells missing, in place."""
         rows = np.flatnonzero(mask)
-        self.kinds[rows], self.keys[rows], self.numbers[rows] = Kind.MISSING, _MISSING_KEY, np.nan
+        self.kinds[rows], self.keys[rows], self.numbers[rows] = Kind.MISSING, MISSING_KEY, np.nan
         if self.spellings is not None:
-            self.spellings[rows] = _MISSING_KEY
+            self.spellings[rows] = MISSING_KEY
         return self
 
     def take(self, rows: Array) -> "Values":
@@ -161,8 +167,21 @@ class Values:
 def name_numbers(keys: Array) -> Names:
     """The names of keys that are no hash of a text."""
     names = Names.full(len(keys), NameKind.NUMBER)
-    names.kinds[keys == _MISSING_KEY] = NameKind.MISSING
+    names.kinds[keys == MISSING_KEY] = NameKind.MISSING
     return names
+
+
+def _spell_fractions(cells: pa.Array) -> pa.Array:
+    """Write floats as their shortest text, if any has a fraction. Whole ones become integers."""
+    numbers = Values.of(cells).numbers
+    if not (numbers > np.floor(numbers)).any():
+        return cells
+    is_whole = (numbers == np.floor(numbers)) & (abs(numbers) < 2.0**63)
+    integers = arrow.from_numpy(np.where(is_whole, numbers, 0).astype(np.int64))
+    floats = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
+    both = pa.concat_arrays([each.cast(pa.large_string()) for each in (floats, integers)])
+    sources = np.arange(len(cells)) + len(cells) * is_whole
+    return both.take(arrow.with_nulls(sources, np.isnan(numbers)))
 
 
 def _parse_numerals(cells: pa.Array, rows: Array) -> Any:
@@ -192,6 +211,11 @@ def _as_text(cells: pa.Array) -> pa.Array:
         return _as_text(arrow.whole(cells.storage))
     if arrow.is_binary(kind):
         return cells.cast(pa.large_binary())
+    if pa.types.is_struct(kind) and {field.name for field in kind} == _SPARK_VECTOR:
+        raise CellError(
+            "it holds Spark's vectors; turn them into lists with "
+            "pyspark.ml.functions.vector_to_array, or give it the role 'ignore'"
+        )
     if pa.types.is_nested(kind):
         raise CellError(f"its type is {kind}; give it one plain value a row, or the role 'ignore'")
     if (zone := getattr(kind, "tz", None) or "").startswith(("+", "-")):
@@ -203,7 +227,7 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 
 def _spell_with_offset(cells: pa.Array, zone: str) -> pa.Array:
-    """Older releases of Arrow know zones only by name."""
+    """Write times in a zone such as +02:00, which older releases of Arrow do not know."""
     offset, unit = time.fromisoformat(f"00:00{zone}"), cells.type.unit
     shift = np.timedelta64(offset.utcoffset()).astype(f"timedelta64[{unit}]").view(np.int64)
     local = arrow.from_numpy(arrow.numbers_of(cells, np.int64) + shift).view(pa.timestamp(unit))
@@ -223,7 +247,7 @@ def _integer_key(integer: Any) -> Any:
 
 @inlined
 def float_key(number: float) -> Any:
-    """A whole number has its integer's key. Any other is rounded, so float32 matches float64."""
+    """The key of a float: its integer's if it is whole, and else that of its float32."""
     if number == np.floor(number) and abs(number) < 2.0**63:
         return _integer_key(np.int64(number))
     return _integer_key(np.float64(np.float32(number)).view(np.int64))
@@ -255,19 +279,23 @@ def _float_keys(numbers: Array) -> Array:
 
 
 @compiled
-def scan_text(offsets: Array, text: Array, trims: bool) -> tuple[Array, Array, Array, Array]:
+def scan_text(
+    offsets: Array, text: Array, trims: bool, as_written: bool
+) -> tuple[Array, Array, Array, Array]:
     """The arrays of `Values`. The caller parses `DECIMAL` and `LONG` cells, and keys the former."""
     n_rows = len(offsets) - 1
     kinds, numbers = np.empty(n_rows, dtype=np.uint8), np.empty(n_rows, dtype=np.float64)
     keys, spellings = np.empty(n_rows, dtype=np.uint64), np.empty(n_rows, dtype=np.uint64)
     for row in range(n_rows):
-        cell = scan_cell(text, offsets[row], offsets[row + 1], trims)
+        cell = scan_cell(text, offsets[row], offsets[row + 1], trims, as_written)
         kinds[row], keys[row], numbers[row], spellings[row] = cell
     return kinds, keys, numbers, spellings
 
 
 @inlined
-def scan_cell(text: Array, start: int, stop: int, trims: bool) -> tuple[int, Any, float, Any]:
+def scan_cell(
+    text: Array, start: int, stop: int, trims: bool, as_written: bool
+) -> tuple[int, Any, float, Any]:
     """One item of each array of `scan_text`."""
     while trims and start < stop and text[start] <= _SPACE:
         start += 1
@@ -279,11 +307,12 @@ def scan_cell(text: Array, start: int, stop: int, trims: bool) -> tuple[int, Any
         key, number = _integer_key(integer), np.float64(integer)
     elif kind == Kind.WORD and _MAY_BE_SPECIAL[key % np.uint64(len(_MAY_BE_SPECIAL))]:
         for word in range(len(_SPECIAL_KEYS)):
-            if as_word == _SPECIAL_KEYS[word]:
+            is_kept = as_written and start < stop and math.isnan(_SPECIAL_NUMBERS[word])
+            if as_word == _SPECIAL_KEYS[word] and not is_kept:
                 number = _SPECIAL_NUMBERS[word]
                 is_missing = math.isnan(number)
                 kind = Kind.MISSING if is_missing else Kind.FLOAT
-                key = _MISSING_KEY if is_missing else float_key(number)
+                key = MISSING_KEY if is_missing else float_key(number)
     return kind.value, key, number, as_word if kind == Kind.PADDED else key
 
 

@@ -42,7 +42,7 @@ def _widen(number: np.float32) -> float:
 
 
 def _decode(value: bytes) -> str:
-    """Text is trimmed and normalised, and bytes are not, so only plain ones read alike."""
+    """Decode bytes that read as their text does: ASCII, with no blanks to trim."""
     text = value.decode("ascii")
     if text != text.strip(BLANKS):
         raise NotPlain
@@ -86,6 +86,8 @@ _FIRST_DAY = date(1970, 1, 1).toordinal()
 def to_plain_number(value: Any, style: str) -> Any:
     if not isinstance(value, str) or (value.isascii() and value.isdigit()) or not value:
         return value
+    if style == numerals.DURATION:
+        raise NotPlain
     pattern, steps = _STYLES[style]
     if pattern.fullmatch(value):
         for step, replacement in steps:

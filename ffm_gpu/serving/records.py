@@ -49,7 +49,7 @@ _NEEDS_ENCODER = -1  # what `_encode_cells` gives in place of a count
 
 # A field, with its places in the flat tensors of `Encoder.pack`, and some flags of its column.
 _PLACES = ("number", "first_feature", "first_key", "n_keys", "first_edge", "n_edges")
-_FLAGS = ("verbatim", "has_long_ids", "keeps_whole", "takes_words")
+_FLAGS = ("verbatim", "as_written", "has_long_ids", "keeps_whole", "takes_words")
 _FIELD = np.dtype(
     [
         *((name, np.int64) for name in _PLACES),
@@ -208,7 +208,11 @@ def _encode_cells(
         field, sum_of_keys = fields[place], np.uint64(0)
         for item in range(n_cells[place]):
             start, stop = stop, _skip_cell(text, stop)
-            kind, key, number, spelling = _read_cell(text, start, stop, floats[cell])
+            kind, key, number, spelling = _read_cell(
+                text, start, stop, floats[cell], field.as_written
+            )
+            if field.as_written and kind == Kind.FLOAT.value and number > np.floor(number):
+                return _NEEDS_ENCODER, 0  # It spells a typed fraction.
             if math.isnan(number) and kind >= Kind.DECIMAL.value:
                 ids[2, n_unparsed] = cell
                 n_unparsed += 1
@@ -238,9 +242,11 @@ def _skip_cell(text: bytes, place: int) -> int:
 
 
 @inlined
-def _read_cell(text: bytes, start: int, stop: int, given: float) -> tuple[int, Any, float, Any]:
+def _read_cell(
+    text: bytes, start: int, stop: int, given: float, as_written: bool
+) -> tuple[int, Any, float, Any]:
     """`scan_cell`, and then what it leaves to its caller, if the cell's float is `given`."""
-    kind, key, number, spelling = scan_cell(text, start, stop, True)
+    kind, key, number, spelling = scan_cell(text, start, stop, True, as_written)
     if math.isnan(given):
         return kind, key, number, spelling
     if kind == Kind.MISSING.value:

@@ -107,10 +107,10 @@ def test_a_placeholder_is_a_missing_time(cells, absent):
     assert first == second
 
 
-def test_a_daily_rhythm_shows_times_whose_name_does_not():
+def test_counts_since_1970_that_hardly_recur_are_times_whatever_their_name():
     evenings = SECONDS - SECONDS % 86_400 + RNG.normal(70_000, 15_000, N_ROWS).astype(int)
-    assert fit(evenings).columns["x"].format == "s"
-    assert fit(SECONDS, labels=TIMES.hour < 12).columns["x"].format == "s"
+    for name in ("x", "date_valid", "time_android"):
+        assert fit(evenings, name=name).columns[name].format == "s"
     for absent in ("0", "-"):
         assert fit([*map(str, evenings), absent]).columns["x"].format == "s"
     assert fit(evenings, name="order_id").columns["order_id"].role == "integer"
@@ -119,13 +119,15 @@ def test_a_daily_rhythm_shows_times_whose_name_does_not():
 @pytest.mark.parametrize(
     ("cells", "name"),
     [
-        (SECONDS, "x"),
-        (SECONDS, "lifetime_value"),
-        (SECONDS, "candidate"),
+        (SECONDS, "account_balance"),
+        (RNG.choice(SECONDS[::5] + 1, N_ROWS), "x"),
+        (RNG.choice(SECONDS[::5] + 1, N_ROWS), "lifetime_value"),
+        (RNG.choice(SECONDS[::5] + 1, N_ROWS), "candidate"),
+        *((RNG.choice(SECONDS[::30] + 1, N_ROWS), name) for name in ("updated_by", "time_slot")),
         (RNG.integers(37_000, 50_000, N_ROWS), "dwell_time"),
         (RNG.integers([10, 1, 1, 1], [30, 9, 6, 6], (N_ROWS, 4)) @ [10**6, 10**4, 100, 1], "x"),
         ([f"{2020 + n % 5}.{n % 3 + 1}.{n % 7 + 1}" for n in range(N_ROWS)], "appVersion"),
-        (1_700_000_000 + 7 * np.arange(50_000), "x"),
+        (1_700_000_000 + np.arange(50_000), "x"),
         (RNG.integers(10**9, 2 * 10**9, N_ROWS), "x"),
         (10**8 * RNG.integers(7, 20, N_ROWS), "x"),
         (RNG.integers(2**31, size=N_ROWS), "time"),

@@ -48,7 +48,8 @@ def cut(columns, size):
     ],
 )
 def test_each_kind_of_value_has_its_name(cells, expected):
-    encoder = Encoder({"x": "category"}, min_count=1).fit({"x": pa.array(cells)})
+    typed = pa.DictionaryArray.from_arrays(np.arange(len(cells)), pa.array(cells))
+    encoder = Encoder(min_count=1).fit({"x": typed})
     assert named(encoder) == {(kind, v) for kind, values in expected.items() for v in values}
     assert named(pickle.loads(pickle.dumps(encoder))) == named(encoder)
     if "bytes" not in expected:

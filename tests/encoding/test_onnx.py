@@ -170,10 +170,10 @@ SPELLINGS = [
 MARGINS = [("", ""), (" ", ""), ("", "\r\n"), ("\t ", " " * 37), ("\xa0", "\0\0")]
 
 
-@pytest.mark.parametrize("verbatim", [False, True])
-def test_reads_every_spelling_of_a_category(verbatim):
+@pytest.mark.parametrize(("verbatim", "role"), [(False, None), (True, None), (True, "category")])
+def test_reads_every_spelling_of_a_category(verbatim, role):
     twins = ["007", "1.10", "1.1", "1234e567"] if verbatim else []
-    model = fit_column([*WORDS, *NUMERALS, *LONG_IDS, *twins, None], "category")
+    model = fit_column([*WORDS, *NUMERALS, *LONG_IDS, *twins, "NA", None], role)
     assert model.encoder_.columns["x"].verbatim == verbatim
     cells = [f"{left}{cell}{right}" for cell, (left, right) in product(SPELLINGS, MARGINS)]
     rng = np.random.default_rng(0)
@@ -302,10 +302,22 @@ def test_a_time_that_was_a_number_stays_that_number(format):
         graph.assert_refuses([10**18 - 1], "out of range")
 
 
-@pytest.mark.parametrize("format", ["%d.%m.%Y %H:%M", "%H:%M"])
-def test_a_time_that_was_text_takes_seconds(format):
+@pytest.mark.parametrize(("format", "role"), [("%d.%m.%Y %H:%M", None), ("%H:%M", "time")])
+def test_a_time_that_was_text_takes_seconds(format, role):
     cells = [time.strftime(format) for time in TRAINING_TIMES.tolist()]
-    Exported(fit_column(cells)).assert_column_agrees(cells, to_seconds(TRAINING_TIMES))
+    Exported(fit_column(cells, role)).assert_column_agrees(cells, to_seconds(TRAINING_TIMES))
+
+
+def test_a_duration_takes_seconds():
+    cells = ["0:00:07", "0:20:00", "31:00:00.5", "-"]
+    graph = Exported(fit_column(cells))
+    graph.assert_column_agrees(cells, [7, 1200, 111_600.5, np.nan])
+
+
+def test_numerals_in_a_column_of_text_take_strings_before_any_word_comes():
+    graph = Exported(fit_column(["11", "12", "13"]))
+    assert graph.inputs["x"]["type"] == "string"
+    graph.assert_column_agrees(["11", "13.0", "99", "", "house"])
 
 
 def test_reads_lists():

@@ -32,7 +32,8 @@ NUMBERS = [*range(40)]
         ([None, None], "category"),
         ([date(2024, 1, 1)], "time"),
         (["2024-01-01 10:00", ""], "time"),
-        (["9:30", "17:45:10"], "time"),
+        (["9:30", "17:45:10"], "integer"),
+        (["9:30 AM", "5:45 PM"], "time"),
         ([["a"], []], "list"),
     ],
 )
@@ -201,7 +202,7 @@ def test_an_instant_is_read_on_the_training_clock():
         (["2024-01-01"], None, ["2024-01-02", "2024-02-30"], "row 1, .* got '2024-02-30'"),
         (["2024-01-01"], None, [20240101], "got 20240101; write times as"),
         (["2024-01-01"], None, ["10:30"], "add the date"),
-        (["10:30"], None, ["10:30", "noon"], "row 1, .* write times of day"),
+        (["10:30"], "time", ["10:30", "noon"], "row 1, .* write times of day"),
         (["2024-01-01T10:00Z"], None, ["2024-01-01T10:00"], "add a time zone"),
         (["2024-01-01T10:00"], None, ["2024-01-01T10:00+01:00"], "with no time zone"),
         (["2024-01-01T10:00Z", "2024-01-01T10:00"], None, [], "row 1, .* all with a time zone"),

@@ -12,11 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ffm_gpu import DataError, Encoder
+from ffm_gpu.data import arrow
+from ffm_gpu.data.table import as_cells
 from ffm_gpu.encoding.lookup import ABSENT, KeySet
 from ffm_gpu.encoding.values import Values
 
 
 def fit(cells, role="category"):
+    """The role "typed" is "category" as a dictionary's type gives it."""
+    if role == "typed":
+        cells = arrow.whole(as_cells(cells))
+        role = "category" if arrow.is_time(cells.type) else None
+        cells = pa.DictionaryArray.from_arrays(np.arange(len(cells)), cells)
     return Encoder({"x": role} if role else None, min_count=1).fit({"x": cells})
 
 
@@ -47,7 +54,7 @@ SPELLINGS = [
 ]
 
 
-@pytest.mark.parametrize("role", ["category", "hash", "integer", "bins", "log", "list"])
+@pytest.mark.parametrize("role", ["typed", "hash", "integer", "bins", "log", "list"])
 def test_types_and_spellings_do_not_matter(role):
     expected = features(fit(SPELLINGS[0], role), SPELLINGS[0])
     assert len(set(expected)) == 3
@@ -77,7 +84,7 @@ def test_types_and_spellings_do_not_matter(role):
     ],
 )
 def test_twins_match(cells, twins):
-    encoder = fit(cells)
+    encoder = fit(cells, "typed")
     assert features(encoder, twins) == features(encoder, cells)
     assert sorted(features(encoder, cells)) == [1, 2]
 

@@ -125,10 +125,11 @@ def test_the_documented_scorer_is_right_for_a_model_from_xlearn(documented, tmp_
 def test_the_documented_keys_are_right(documented):
     key, fnv_1a = documented["key"], documented["fnv_1a"]
     bits = [fnv_1a("news"), fnv_1a(""), -3, fnv_1a("9" * 20), 0x3FB99999A0000000]
-    encoder = Encoder({"x": "category"}, min_count=1).fit(
-        {"x": ["news", None, "-3", "9" * 20, "0.1"]}
-    )
-    assert encoder.fields[0][1].known.keys.tolist() == sorted(map(key, bits))
+    table = {"x": ["news", None, "-3", "9" * 20, "0.1", "NA"]}
+    as_written = [*bits[:-1], fnv_1a("0.1"), fnv_1a("NA")]
+    for roles, expected in ((None, bits), ({"x": "category"}, as_written)):
+        ((_, field),) = Encoder(roles, min_count=1).fit(table).fields
+        assert field.known.keys.tolist() == sorted(map(key, expected))
 
 
 def test_the_documented_joins_lists_and_vectors_are_right(documented):

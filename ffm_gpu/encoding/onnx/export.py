@@ -24,6 +24,7 @@ from ffm_gpu.state import State
 from ffm_gpu.utils.atomic import PathLike
 
 _OPSET = 20  # the first with operators on strings
+_ID_ROLES = "category", "integer"
 _OTHERWISE = "or export without the encoder"
 
 
@@ -129,8 +130,13 @@ def _explain(cause: str, names: list[str]) -> str:
 
 
 def _choose_kind(column: Column, knows_words: bool) -> _Kind:
-    """Words may have come with `partial_fit`, and numerals beyond 64 bits are words too."""
-    has_words = column.has_words or knows_words
+    """Choose a column's input. Text that may gain words in `partial_fit` is always a string.
+
+    A column that `knows_words` has gained some, or has numerals beyond 64 bits.
+    """
+    has_words = column.has_words or knows_words or (column.has_text and column.role in _ID_ROLES)
+    if column.format == numerals.DURATION:
+        return _Kind.NUMBER
     if column.role in ("time", "vector"):
         return _Kind[column.role.upper()]
     if column.is_list:
@@ -172,11 +178,12 @@ class _Reader:
                 entries.append(self._read_vector(source))
             else:
                 style = column.format if self._cells[source.name].dtype == STRING else None
-                alike[source.kind, column.role == "category", column.verbatim, style].append(source)
+                spelling = column.verbatim, column.as_written, style
+                alike[source.kind, column.role == "category", spelling].append(source)
         return values + [self._read_alike(sources) for sources in alike.values()], entries
 
     def read_offset(self, column: str | None) -> Tensor:
-        """Of the shape (n_rows,)."""
+        """Add the input for the offset, and give it in the shape (n_rows,)."""
         cells = self._add_input(column or "offset", column or "", float, [], "the row's offset")
         is_bad = cells.apply("IsNaN") | cells.apply("IsInf")
         self.graph.refuse(is_bad, "an offset is not finite; send 0 to do without")
@@ -202,7 +209,7 @@ class _Reader:
     def _add_input(
         self, name: str, column: str, dtype: Any, width: list[Any], meaning: str
     ) -> Tensor:
-        """Gives the shape (n_rows, 1, 1) or (n_rows, 1, width). A name in use gets a "_"."""
+        """Add an input, and give it as (n_rows, 1, 1 or width). A name in use gets a "_"."""
         while name in self._taken or (name != column and name in self._columns):
             name += "_"
         self._taken.add(name)
@@ -235,11 +242,13 @@ class _Reader:
             cells = text.to_plain_numbers(cells, column.format)
         cells = text.clean(cells, names)
         if kind == _Kind.CATEGORY:
-            return _Values(own, text.identify_categories(cells, names, column.verbatim, own))
+            ids = text.identify_categories(cells, names, column.verbatim, own, column.as_written)
+            return _Values(own, ids)
         numbers, word_ids = text.read_numbers(cells), text.identify_words(cells, names, False)
         is_word = numbers.apply("IsNaN")
         self._refuse_formatted(sources, cells, is_word & word_ids.equals(UNKNOWN))
         self._refuse_infinite(sources, numbers)
+        is_word |= ~word_ids.equals(UNKNOWN)  # Long integers are exact only as words.
         return _Values(own, where(is_word, word_ids, identify_numbers(numbers, own)), numbers)
 
     def _read_time(self, source: _Source) -> list[_Values]:
@@ -261,7 +270,9 @@ class _Reader:
             message = f"column {name!r} has a weight that is not finite"
             self.graph.refuse(is_item & (abs(weights) > MAX_WEIGHT), message)
         cells = text.clean(cells, names, trimmed)
-        ids = value_ids = text.identify_categories(cells, names, column.verbatim, own)
+        ids = value_ids = text.identify_categories(
+            cells, names, column.verbatim, own, column.as_written
+        )
         if column.verbatim and column.keeps_whole:
             value_ids = text.identify_categories(cells, names, False, own)
         return fields.encode_list(own[0], column, ids, value_ids, is_item, weights)
@@ -279,7 +290,7 @@ class _Reader:
             self.graph.refuse(is_bad, f"{place} has an infinite number; send a finite one, or NaN")
 
     def _refuse_formatted(self, sources: list[_Source], cells: Tensor, mask: Tensor) -> None:
-        """Such a number would pass as an unseen word."""
+        """Refuse numbers in another format, which would pass as unseen words."""
         style = sources[0].column.format
         remedy = f"write numbers as {style}" if style else roles.NUMBER_REMEDY
         message = f"{_name_place(sources)} has a number in another format; {remedy}"

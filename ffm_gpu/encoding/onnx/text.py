@@ -123,10 +123,12 @@ def clean(cells: Tensor, names: list[str], trimmed: str = "") -> Tensor:
     return _change(cells, f"{has_variant}|{has_margin}", replace_and_trim)
 
 
-def identify_words(cells: Tensor, names: list[str], verbatim: bool) -> Tensor:
+def identify_words(
+    cells: Tensor, names: list[str], verbatim: bool, as_written: bool = False
+) -> Tensor:
     """The ids of the clean cells that are among the `names` or their usual spellings."""
     spellings = _list_spellings(names)
-    values = Values.of(arrow.from_words(spellings))
+    values = Values.of(arrow.from_words(spellings), as_written)
     ids = to_ids(values.verbatim().keys if verbatim else values.keys)
     in_java = {
         _to_surrogates(word).encode(errors="surrogatepass"): place
@@ -138,7 +140,11 @@ def identify_words(cells: Tensor, names: list[str], verbatim: bool) -> Tensor:
 
 
 def identify_categories(
-    cells: Tensor, names: list[str], verbatim: bool, fields: Sequence[PlacedField]
+    cells: Tensor,
+    names: list[str],
+    verbatim: bool,
+    fields: Sequence[PlacedField],
+    as_written: bool = False,
 ) -> Tensor:
     """`identify_words`, and the ids of numerals in any spelling."""
 
@@ -153,7 +159,7 @@ def identify_categories(
             return ids
         return cells.graph.update(~matches(cells, _WHOLE), ids, cells, identify_decimals)
 
-    ids = identify_words(cells, names, verbatim)
+    ids = identify_words(cells, names, verbatim, as_written)
     is_respelled = matches(cells, _RESPELLED_VERBATIM if verbatim else _RESPELLED)
     return cells.graph.update(ids.equals(UNKNOWN) & is_respelled, ids, cells, identify_numerals)
 
