@@ -199,6 +199,12 @@ class NewColumnFitter(ColumnFitter):
             self._choose()
         if untried or (self._is_first_pass and sample.n_blocks == 1):
             self._start(Column.empty(self._choice.reading))
+            if (
+                self._is_first_pass
+                and tried
+                and _name_parser(self._choice.reading) == _name_parser(_PLAIN)
+            ):
+                self._stats = sample.stats  # It describes the same values.
         return tried
 
     def _choose(self, counts: FieldStats | None = None) -> None:
@@ -211,7 +217,8 @@ class NewColumnFitter(ColumnFitter):
             check_numbers(parsed.cells, parsed.parts[""], column.role)
         self._count(parsed.parts, labels)
         if "" in parsed.parts:
-            self._stats.add(parsed.parts[""], parsed.cells.type)
+            if self._stats is not self._sample.stats:
+                self._stats.add(parsed.parts[""], parsed.cells.type)
             self._ends.add(parsed.parts[""].keys)
         if times and not times.missing.all():
             if self._has_date is None:
@@ -275,14 +282,10 @@ class NewColumnFitter(ColumnFitter):
         """Choose the parts that tell some rows apart, or are expected to in later rows."""
         if self._has_date is False:
             return ["hour"]
-        useful = [part for part in TIME_PARTS if len(self._seen[part]) > 1]
+        useful = {part for part in TIME_PARTS if len(self._seen[part]) > 1}
         if fitter.expects_more:  # Several days with a single hour show that there is no clock.
-            return [
-                part
-                for part in TIME_PARTS
-                if part in useful or part != "hour" or "day" not in useful
-            ]
-        return useful or ["day"]
+            useful |= set(TIME_PARTS) - ({"hour"} if "day" in useful else set())
+        return list(useful) or ["day"]
 
     def _describe(self, column: Column, counts: dict[str, FieldStats]) -> Column:
         """Add to a column what the rows have shown of its cells."""

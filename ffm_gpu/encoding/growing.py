@@ -88,8 +88,7 @@ def grow(
         new.columns[name] = column
         if grows:
             old_slots += [origins.get(p, np.arange(column.fields[p].n_features)) for p in parts]
-    if old.joins:
-        joins = old.joins
+    if joins := old.joins:
         if grows:
             sources, _, children = _trace(old_starts, old_slots)
             joins = joins.renumber(sources, children)

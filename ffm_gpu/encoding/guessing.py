@@ -118,7 +118,7 @@ class ColumnSample:
     """What a column's reading depends on, gathered from all its blocks in bounded memory."""
 
     def __init__(self) -> None:
-        self.source, self.n_blocks, self.types = "X", 0, set[pa.DataType]()
+        self.source, self.n_blocks, self.types = "X", 0, list[pa.DataType]()
         self.has_typed_text = False  # A text file has no types.
         self.list_lengths, self.item_bounds = set[int](), set[int]()  # each block's extremes
         self.stats = ValueStats()
@@ -162,7 +162,7 @@ class ColumnSample:
     def add_type(self, kind: pa.DataType, cells: pa.Array, table: Table) -> None:
         """Note a block's type. `kind` is the one that the cells had before `arrow.whole`."""
         self.source, self.n_blocks = table.source, self.n_blocks + 1
-        self.types |= {kind, cells.type}
+        self.types += [each for each in (kind, cells.type) if each not in self.types]
         self.has_typed_text |= arrow.is_text(cells.type) and not table.is_text
         if arrow.is_list(cells.type) and (counts := count_items(cells)).any():
             self.list_lengths |= {counts[counts > 0].min(), counts.max()}
@@ -274,9 +274,8 @@ def _find_role_by_type(sample: ColumnSample) -> Role | None:
     if any(map(has_items, sample.types)):
         has_one_length = len(sample.list_lengths) == 1 and sample.list_lengths != {1}
         item_types = [kind.value_type for kind in sample.types if arrow.is_list(kind)]
-        has_amounts = any(map(pa.types.is_floating, item_types)) or not may_be_ids(
-            sample.item_bounds
-        )
+        has_floats = any(map(pa.types.is_floating, item_types))
+        has_amounts = has_floats or not may_be_ids(sample.item_bounds)
         return "vector" if has_one_length and has_amounts else "list"
     return "category" if any(map(pa.types.is_dictionary, sample.types)) else None
 
@@ -375,9 +374,8 @@ def _choose_from_counts(name: str, sample: ColumnSample, counts: FieldStats) -> 
     """Read values that are too rare to learn whole as times, lists or vectors, if they are such."""
     if sample.stats.n_words == 0:
         unit = _find_unit(sample, _YEARS_1990_TO_2040)
-        if (
-            unit is None or unit == "ns" or _judge_name(name) is False
-        ):  # Snowflake ids look like ns.
+        # Snowflake ids have as many digits as nanoseconds.
+        if unit is None or unit == "ns" or _judge_name(name) is False:
             return None
         return Reading("time", unit) if _are_event_times(counts, UNITS[unit]) else None
     sizes = counts.counts.counts
@@ -507,9 +505,8 @@ def _fit_digit_formats(sample: ColumnSample, is_named: bool) -> list[str]:
 
 
 def _find_unit(sample: ColumnSample, years: tuple[float, float]) -> str | None:
-    return next(
-        (u for u, ticks in UNITS.items() if _lie_within(sample.stats.bounds / ticks, years)), None
-    )
+    bounds = sample.stats.bounds
+    return next((unit for unit in UNITS if _lie_within(bounds / UNITS[unit], years)), None)
 
 
 def _lie_within(seconds: Array, years: tuple[float, float]) -> bool:
@@ -536,9 +533,9 @@ def _recur_like_ids(sample: ColumnSample, ticks_per_second: float) -> bool:
     """
     numbers = sample.first_numbers[sample.first_numbers > 0]
     n_runs = np.count_nonzero(np.diff(numbers)) + 1
-    n_distinct = len(np.unique(numbers))
-    is_exact = bool((numbers / ticks_per_second % 60).any())
-    return is_exact and bool(n_runs > _ROWS_PER_ID * n_distinct)
+    if n_runs <= _ROWS_PER_ID * len(distinct := np.unique(numbers)):
+        return False
+    return bool((distinct / ticks_per_second % 60).any())
 
 
 def _are_event_times(counts: FieldStats, ticks_per_second: float) -> bool:
@@ -558,9 +555,8 @@ def _has_points_for_thousands(sample: ColumnSample) -> bool:
 
     A writer of decimals that keeps the zero of the first would not drop those of the second.
     """
-    if not (
-        sample.stats.has_fractions and sample.first_texts and abs(sample.stats.bounds).max() < 1000
-    ):
+    stats = sample.stats
+    if not (stats.has_fractions and sample.first_texts and abs(stats.bounds).max() < 1000):
         return False
     sizes = abs(sample.first_values.numbers)
     if len(sizes) <= _FEW_VALUES or ((sizes > 0) & (sizes < 1)).any():

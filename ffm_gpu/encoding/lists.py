@@ -31,7 +31,7 @@ DECIMAL = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 _EDGE = r"][(){}'\" \t\r\n"  # `TRIMMED`, as Arrow and Python both take it in a set
 WEIGHTED_ITEM = re.compile(rf"^(?P<name>.*[^{_EDGE}])[{_EDGE}]*: *(?P<weight>{DECIMAL})$")
-"""Such as a:0.5, or what is left of {"a": 0.5} once it is trimmed."""
+"""An item with its weight: a:0.5, or what is left of {"a": 0.5} once it is trimmed."""
 
 # An item as Python, NumPy or JSON prints it. Only NumPy leaves out the commas.
 _PRINTED_ITEM = re.compile(

@@ -50,7 +50,7 @@ class Names:
 
     @classmethod
     def of_cells(cls, cells: pa.Array, rows: Array) -> "Names":
-        """Those of some `large_string` or `large_binary` cells."""
+        """Make the names of some `large_string` or `large_binary` cells."""
         kind = NameKind.WORD if arrow.is_text(cells.type) else NameKind.BYTES
         return cls.full(len(rows), kind, arrow.take(cells, rows))
 
@@ -110,12 +110,12 @@ class Names:
         return Names.concatenate([self, others]).take(sources)
 
     def keep(self, mask: Array) -> "Names":
-        """The others become unknown."""
+        """Keep the names in the mask, and make the others unknown."""
         (places,) = mask.nonzero()
         return Names.full(len(self), NameKind.UNKNOWN).put(places, self.take(places))
 
     def to_text(self, keys: Array) -> pa.Array:
-        """As `large_string`, with null for those that are unknown. Joins are left empty."""
+        """Write the names as `large_string`. Unknown ones are null, and those of joins empty."""
         pieces, places = [pa.nulls(1, pa.large_string())], np.zeros(len(self), dtype=np.int64)
         for kind in map(NameKind, np.flatnonzero(np.bincount(self.kinds)).tolist()):
             if kind != NameKind.UNKNOWN:

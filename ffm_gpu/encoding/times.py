@@ -38,7 +38,7 @@ _ZONE = r"(Z|[+-]\d\d(:?\d\d)?)"
 ISO_TIME = rf"^\s*(\d{{4}}-\d\d-\d\d([T ]([01]\d|2[0-3]){_MINUTES}{_ZONE}?)?|{_CLOCK})\s*$"
 
 FRACTION = r"(\d[:.]\d\d[:.]\d\d)[.,]\d+|(\d{14})\d+"
-"""Of a second, which `strptime` does not take. The two groups hold what comes before it."""
+"""The fraction of a second, which `strptime` does not take. The groups hold what precedes it."""
 
 # Such as PST after a time, whose clock is read as it stands; or a note after an offset, as Java and
 # JavaScript write. GMT is not among them. The group holds what comes before the name.

@@ -19,7 +19,7 @@ from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled, inlined
 
 EXACT_FLOATS, EXACT_FLOAT32S = 2.0**53, 2.0**24
-"""From here on, a float stands for several integers."""
+"""The sizes from which a float64 and a float32 each stand for several integers."""
 
 mix = inlined(hashing.mix)
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -172,11 +172,11 @@ def name_numbers(keys: Array) -> Names:
 
 
 def _spell_fractions(cells: pa.Array) -> pa.Array:
-    """Write floats as their shortest text, if any has a fraction. Whole ones become integers."""
+    """Write floats as their shortest text, unless all are integers. Those lose their point."""
     numbers = Values.of(cells).numbers
-    if not (numbers > np.floor(numbers)).any():
-        return cells
     is_whole = (numbers == np.floor(numbers)) & (abs(numbers) < 2.0**63)
+    if (is_whole | np.isnan(numbers)).all():
+        return cells
     integers = arrow.from_numpy(np.where(is_whole, numbers, 0).astype(np.int64))
     floats = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
     both = pa.concat_arrays([each.cast(pa.large_string()) for each in (floats, integers)])

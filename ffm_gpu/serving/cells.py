@@ -67,7 +67,7 @@ PLAIN_TYPES: dict[type, Callable[[Any], str | float]] = {
     Decimal: _write_decimal,
     type(None): lambda _: "",
 }
-"""Each with what gives the text or the float that has its value."""
+"""The types that the fast path takes, each with a function for a value's text or float."""
 
 _NUMBER_TYPES = {int, float, np.int64, np.float64, np.float32}
 _PLACEHOLDER = re.compile(numerals.PLACEHOLDER)
@@ -138,7 +138,7 @@ def _split_weights(items: list[Any]) -> tuple[list[Any], Array]:
 
 
 def scale_vector(value: Any, column: Column) -> Array:
-    """The values of its entries."""
+    """Give the values of a vector's entries."""
     numbers = _to_numbers(value)
     if len(numbers) != len(column.means):
         raise NotPlain

@@ -211,8 +211,6 @@ def _encode_cells(
             kind, key, number, spelling = _read_cell(
                 text, start, stop, floats[cell], field.as_written
             )
-            if field.as_written and kind == Kind.FLOAT.value and number > np.floor(number):
-                return _NEEDS_ENCODER, 0  # It spells a typed fraction.
             if math.isnan(number) and kind >= Kind.DECIMAL.value:
                 ids[2, n_unparsed] = cell
                 n_unparsed += 1
@@ -256,7 +254,7 @@ def _read_cell(
 
 @inlined
 def _find_slot(field: Any, all_keys: Array, all_edges: Array, key: np.uint64, number: float) -> Any:
-    """As `Field.encode` does, but by binary search."""
+    """Find a value's slot as `Field.encode` does, but by binary search."""
     if field.hash_size:
         return np.int64(key % np.uint64(field.hash_size))
     place = search_key(all_keys[field.first_key : field.first_key + field.n_keys], key)
@@ -274,6 +272,7 @@ def _may_be_refused(
 ) -> Any:
     """Whether a cell is among those that `Column.read` looks into."""
     is_float = kind == Kind.FLOAT.value or kind == Kind.DECIMAL.value
+    is_integer = number == np.floor(number) and abs(number) < EXACT_FLOATS
     is_suspect = field.n_bins > 0 and kind == Kind.WORD.value and slot == RARE
     if is_suspect and field.takes_words:  # It may be a formatted number only if it has a digit.
         is_suspect = False
@@ -282,5 +281,6 @@ def _may_be_refused(
     return (
         (field.has_long_ids and is_float and abs(number) >= EXACT_FLOATS)
         or is_suspect
+        or (field.as_written and kind == Kind.FLOAT.value and not is_integer)
         or (field.standardizes and math.isinf(number))
     )

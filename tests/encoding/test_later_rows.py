@@ -90,6 +90,13 @@ def test_a_given_category_tells_texts_apart_whenever_they_come(pair, tmp_path):
     assert_learns(model, with_x(np.array(pair)[SIDES]), tmp_path)
 
 
+def test_a_null_among_objects_of_mixed_types_is_missing_under_a_given_category():
+    encoder = fit([1, "None", None, np.nan, pd.NA])
+    word, *nulls = features(encoder, [1, "None", None, np.nan, pd.NA])[1:]
+    assert nulls == features(encoder, [""] * 3)
+    assert word not in nulls
+
+
 def test_a_given_category_matches_typed_numbers_with_their_text():
     for cells in ([0.1, 3.0, np.nan], np.float32([0.1, 3, np.nan]), ["0.1", "3", ""]):
         assert features(fit(["0.1", "3", None]), cells) == features(fit(cells), [0.1, 3, None])

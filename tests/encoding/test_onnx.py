@@ -152,6 +152,17 @@ def test_follows_a_model_that_has_grown():
     Exported(model).assert_agrees(later, day=to_seconds(later["day"]))
 
 
+def test_follows_a_model_whose_columns_have_gained_a_role_a_part_and_long_ids():
+    rows = np.arange(300)
+    times = np.datetime64("2024-05-06", "s") + 3600 * (rows % 24)
+    first = {"blank": [None] * 300, "at": times, "id": rows % 7, "n": rows % 31 / 4, "k": rows % 5}
+    model = fit(first, joins=[("n", "k")], n_crosses=2)
+    later = first | {"blank": rows / 8, "at": times + 86_400 * (rows % 3), "id": 2**60 + rows % 7}
+    randomize(model.partial_fit(later, rows % 2).model_)
+    assert {"at.weekday", "n+k"} <= {name for name, _ in model.encoder_.fields}
+    Exported(model).assert_agrees(later, at=to_seconds(later["at"]))
+
+
 WORDS = ["a", "New York", "café", "한글", "Acme™", "10\xa0kg", "\uff21\uff22", "e", "-", "1e", "."]
 WORDS += ["ガス", "5 m2", "½ off", "①a", "㎏"]
 NUMERALS = ["7", "-7", "0", "1", "1000", "0.5", "0.1", "-2.5e-3", "1e30", "inf"]

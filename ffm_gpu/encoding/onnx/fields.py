@@ -55,7 +55,7 @@ def encode_categories(fields: Sequence[PlacedField], ids: Tensor) -> Encoded:
 def encode_numbers(
     fields: Sequence[PlacedField], ids: Tensor, numbers: Tensor, wants_lasts: bool
 ) -> Encoded:
-    """`Field.encode` for fields with bins."""
+    """Give fields with bins their entries, as `Field.encode` does."""
     edges, parts = zip(*map(_list_intervals, fields), strict=True)
     intervals = _Intervals(*map(np.concatenate, zip(*parts, strict=True)))
     counts = _count_edges(fields, numbers, edges)
@@ -113,7 +113,7 @@ def _list_intervals(placed: PlacedField) -> tuple[Array, _Intervals]:
 
 
 def _count_edges(fields: Sequence[PlacedField], numbers: Tensor, edges: Sequence[Array]) -> Tensor:
-    """Those at or below each number; or 0 where `fields.takes_bin` does not hold."""
+    """Count the edges at or below each number; or give 0 where `fields.takes_bin` does not hold."""
     padded = np.full((len(edges), max(map(len, edges))), np.nan)
     for row, own in zip(padded, edges, strict=True):
         row[: len(own)] = own
@@ -144,8 +144,9 @@ def encode_list(
     is_item: Tensor,
     weights: Tensor | None,
 ) -> FieldEntries:
-    """From tensors of the shape (n_rows, 1, n_items). A whole is made of the `value_ids`,
-    which differ from the `ids` only in a verbatim column.
+    """Give a list its entries, from tensors of the shape (n_rows, 1, n_items).
+
+    A whole is made of the `value_ids`, which differ from the `ids` only in a verbatim column.
     """
     # One more item, which is missing, counts where a row has no other.
     presence = is_item.astype(np.float64)
@@ -168,7 +169,7 @@ def encode_list(
 
 
 def encode_vector(placed: PlacedField, column: Column, vectors: Tensor) -> FieldEntries:
-    """From the shape (n_rows, 1, length). A vector of only NaN is missing."""
+    """Give vectors of the shape (n_rows, 1, length) their entries. One of only NaN is missing."""
     means, factors = column.vector_scaling
     is_gap = vectors.apply("IsNaN")
     scaled = (vectors.astype(np.float32).astype(np.float64) - means) * factors
@@ -182,7 +183,10 @@ def encode_vector(placed: PlacedField, column: Column, vectors: Tensor) -> Field
 def encode_joins(
     fields: Sequence[PlacedField], joins: Joins, encoded: Sequence[Encoded]
 ) -> Encoded:
-    """`joins.hash_joins`. No known key has a rare part, so those need no test."""
+    """Give joins their entries, as `hash_joins` does.
+
+    No known key has a rare part, so those need no test.
+    """
     firsts = concatenate([group.firsts for group in encoded], axis=1)
     codes, places = firsts.look_up(joins.codes.astype(np.int64)), _place_fields(encoded)
     ids = codes.take(places[joins.parts[:, 0]], axis=1)
@@ -196,7 +200,7 @@ def encode_joins(
 def encode_crosses(
     placed: PlacedField, crosses: Crosses, encoded: Sequence[Encoded]
 ) -> FieldEntries:
-    """`crosses.append_crosses`."""
+    """Give crosses their entries, as `append_crosses` does."""
     n_crosses, depth, _ = crosses.splits.shape
     fields, firsts, lasts = crosses.splits.transpose(2, 0, 1)
     features = concatenate([group.lasts or group.firsts for group in encoded], axis=1)

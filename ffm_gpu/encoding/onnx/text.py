@@ -73,12 +73,12 @@ def matches(cells: Tensor, pattern: str) -> Tensor:
 
 
 def escape(text: str) -> str:
-    """For RE2, which is the dialect of ONNX's patterns."""
+    """Escape text for RE2, which is the dialect of ONNX's patterns."""
     return "".join(rf"\x{{{ord(character):x}}}" for character in text)
 
 
 def restore_nuls(cells: Tensor) -> Tensor:
-    """With Java's NULs as plain ones. No pattern matches a cell that has one of Java's."""
+    """Turn Java's NULs into plain ones. No pattern matches a cell that has one of Java's."""
 
     def replace_first(cells: Tensor) -> tuple[Tensor, Tensor]:
         # A further NUL at the end gives every cell one to split at, and is then cut off again.
@@ -93,7 +93,7 @@ def restore_nuls(cells: Tensor) -> Tensor:
 
 
 def clean(cells: Tensor, names: list[str], trimmed: str = "") -> Tensor:
-    """Without blanks or `trimmed` characters at their ends, and with `_VARIANTS` replaced.
+    """Trim blanks and `trimmed` characters off the cells, and replace `_VARIANTS`.
 
     A variant stays if its replacement is in none of the `names`, as the cell is unknown anyway.
     """
@@ -217,7 +217,7 @@ def _to_plain_word(word: str) -> str:
 
 
 def _change(cells: Tensor, pattern: str, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    """Only the cells that match."""
+    """Apply `compute` to the cells that match the pattern."""
     return cells.graph.update(matches(cells, pattern), cells, cells, compute)
 
 

@@ -34,7 +34,7 @@ _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns":
 
 
 def describe_time(column: Column) -> str:
-    """A time that the table held as a number stays that number. Any other is in seconds."""
+    """Say what a time's input holds: the table's number if it had one, and else seconds."""
     format = column.format or ""
     if format == EXCEL:
         return "days since 30 December 1899"
@@ -106,7 +106,7 @@ def _read_digits(cells: Tensor, format: str) -> tuple[Tensor, Tensor]:
 
 
 def _count_months(days: Tensor) -> Tensor:
-    """Within a cycle. Months of the mean length, half a month on, give this one or the next."""
+    """Count the months before a day of the cycle. The first guess may be one too many."""
     guesses = (days + 15) * _CYCLE_MONTHS / _CYCLE_DAYS
     return guesses - (guesses.look_up(_MONTH_STARTS) > days).astype(np.int64)
 
