@@ -157,7 +157,7 @@ def _read_table(
 ) -> Iterator[Dataset]:
     """Once some rows lack their labels, no later block has any. Each block's ids go to `ids`."""
     from ffm_gpu.data import arrow
-    from ffm_gpu.encoding.fitting import TableBlock
+    from ffm_gpu.encoding.passes import TableBlock
     from ffm_gpu.pipelines.labels import Labels
 
     assert pipeline.encoder is not None

@@ -11,7 +11,7 @@ fields     `Field` gives each value its features, which it finds through `lookup
 joins      adds fields for the values of several columns together
 crosses    adds features for learnt combinations of columns
 
-To fit, `fitting` goes through the blocks, and each column's `column_fitter` takes three steps:
+To fit, `passes` goes through the blocks, and each column's `column_fitter` takes three steps:
 guessing   choose its reading, which is one of the `roles` and a format; every guess is here
 counting   count its values, on disk if need be, and collect the text that `names` holds
 features   grow each field's vocabulary and, through `bins`, its bins; a new field grows from none

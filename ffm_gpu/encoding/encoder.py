@@ -19,14 +19,14 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.table import Table, match_names
-from ffm_gpu.encoding import crosses, describing, faults, fitting, storage
+from ffm_gpu.encoding import crosses, describing, faults, passes, storage
 from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
 from ffm_gpu.encoding.columns import Column, GridBuilder, SparseBuilder, fill_absent, name_field
 from ffm_gpu.encoding.crosses import Crosses
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.encoding.fields import Entries, Field, Masking
-from ffm_gpu.encoding.fitting import FittedColumns, TableBlock
 from ffm_gpu.encoding.joins import Joins, check_joins, plan_joins
+from ffm_gpu.encoding.passes import FittedColumns, TableBlock
 from ffm_gpu.encoding.roles import Reading, find_ignored_parts
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.params import MAX_FEATURES, MAX_FIELDS, check_integer
@@ -262,7 +262,7 @@ class Encoder:
         """`fit` on all rows of `blocks`, which may be read more than once."""
         fitted = self.fit_columns(blocks, budget)
         self.drop_fields()
-        originals = fitting.merge_copies(blocks, fitted.copies)
+        originals = passes.merge_copies(blocks, fitted.copies)
         self.fit_combinations(self.encode_columns(originals), fitted.n_originals, budget)
         return fitted
 
@@ -287,7 +287,7 @@ class Encoder:
                 )
             return {name: make_fitter(name, self.roles.get(name)) for name in names}
 
-        fitted = fitting.fit_columns(
+        fitted = passes.fit_columns(
             blocks, make_fitters, self.params, budget, self.n_jobs, expects_more
         )
         self.columns, self.names, self.named = fitted.columns, list(head.columns), head.named
@@ -415,7 +415,7 @@ class Encoder:
             counts, n_rows, source = counts + block_counts, n_rows + len(rows), table.source
             yield replace(block.to_dataset(rows, source), encoder_id=self.fingerprint)
         if masking:
-            fitting.check_unchanged(masking.n_rows, n_rows)
+            passes.check_unchanged(masking.n_rows, n_rows)
         elif n_rows >= _MIN_ROWS_TO_WARN:
             for name, message in faults.find_unseen_columns(self.columns, _to_shares(counts)):
                 if name not in self._warned | absent:
@@ -524,13 +524,13 @@ class Encoder:
 
             # Threads take a span each, or the columns of the only one.
             n_rows = table.n_rows if table.n_rows <= _SPAN_ROWS else 0
-            by_column = fitting.map_in_threads(encode_column, enumerate(cells), n_rows, self.n_jobs)
+            by_column = passes.map_in_threads(encode_column, enumerate(cells), n_rows, self.n_jobs)
             entries = list(chain(*by_column))
             builder.add(span, entries)
             return np.array([(field.n_rare, field.n_cells) for field in entries])
 
         spans = range(0, table.n_rows, _SPAN_ROWS)
-        counts = fitting.map_in_threads(encode_span, spans, table.n_rows, self.n_jobs)
+        counts = passes.map_in_threads(encode_span, spans, table.n_rows, self.n_jobs)
         return builder.finish(), sum(counts, np.zeros((n_fields, 2)))
 
 

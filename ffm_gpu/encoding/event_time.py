@@ -12,8 +12,8 @@ from ffm_gpu.data.table import Table, describe_absence, match_names
 from ffm_gpu.data.timeline import NO_TIME, ROWS
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.guessing import names_an_attribute
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.encoding.roles import NUMBER_ROLES
 from ffm_gpu.encoding.times import SECONDS_PER_DAY
 from ffm_gpu.errors import DataError

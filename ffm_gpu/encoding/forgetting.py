@@ -12,8 +12,8 @@ import numpy as np
 
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fields import RARE, Field
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.lookup import KeySet
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.training.growth import note_last_rows
 from ffm_gpu.utils.arrays import Array
 

@@ -20,9 +20,9 @@ from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.faults import find_doubtful_columns
 from ffm_gpu.encoding.features import FieldFitter, add_counts, grow_field
 from ffm_gpu.encoding.fields import RARE, Field
-from ffm_gpu.encoding.fitting import FittedColumns, TableBlock, fit_columns, merge_copies
 from ffm_gpu.encoding.forgetting import forget, stop_forgetting
 from ffm_gpu.encoding.joins import list_codes
+from ffm_gpu.encoding.passes import FittedColumns, TableBlock, fit_columns, merge_copies
 from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.params import MAX_FEATURES, check_integer
 from ffm_gpu.training.growth import Renumbering

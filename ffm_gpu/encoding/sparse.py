@@ -8,7 +8,7 @@ import numpy as np
 
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.encoding.fields import Masking
-from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.utils.arrays import as_array, move
 

@@ -15,7 +15,7 @@ from ffm_gpu.data.files import Files, TextFormat, as_files
 from ffm_gpu.data.table import Table, refuse_dask
 from ffm_gpu.data.table_files import TableFiles, drop_empty_rows
 from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.fitting import FittedColumns, TableBlock, merge_copies
+from ffm_gpu.encoding.passes import FittedColumns, TableBlock, merge_copies
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.losses import LOGISTIC, Loss

@@ -31,8 +31,8 @@ from ffm_gpu.utils.arrays import Array, move
 if TYPE_CHECKING:
     from ffm_gpu.encoding import Encoder
     from ffm_gpu.encoding.event_time import EventTime
-    from ffm_gpu.encoding.fitting import TableBlock
     from ffm_gpu.encoding.new_values import NewValues
+    from ffm_gpu.encoding.passes import TableBlock
 
 ReadBlocks = Callable[[], Iterator["TableBlock"]]
 

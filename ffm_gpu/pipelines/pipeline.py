@@ -158,7 +158,7 @@ class Pipeline:
         if self.encoder is None:
             blocks = files.scan(self.model.backend.n_threads, self.model.settings.field_aware)
             return (data.with_offset(offset) for data in blocks)
-        from ffm_gpu.encoding.fitting import TableBlock
+        from ffm_gpu.encoding.passes import TableBlock
         from ffm_gpu.pipelines.offsets import check_for_files
 
         check_for_files(offset)

@@ -14,10 +14,10 @@ from ffm_gpu.data.timeline import NO_TIME, Timeline
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.event_time import EventTime
 from ffm_gpu.encoding.fields import Masking
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.forgetting import forget
 from ffm_gpu.encoding.growing import grow
 from ffm_gpu.encoding.new_values import NewValues
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.encoding.sparse import FieldMap
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import Attachment

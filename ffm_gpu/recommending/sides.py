@@ -13,8 +13,8 @@ from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table
 from ffm_gpu.encoding import Encoder, growing
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.pipelines.labels import Labels

@@ -12,8 +12,8 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.timeline import Timeline
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.fields import Masking
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.new_values import NewValues
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.search.joins import propose_joins
 from ffm_gpu.search.samples import Candidate, Encoded, Sample
 from ffm_gpu.utils.arrays import Array

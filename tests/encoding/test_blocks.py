@@ -14,7 +14,7 @@ from ffm_gpu.data.table import Table
 from ffm_gpu.encoding.bins import Sketch, log_edges, quantile_edges
 from ffm_gpu.encoding.counting import ValueCounter
 from ffm_gpu.encoding.fields import RARE, Masking
-from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.passes import TableBlock
 
 N_ROWS = 3000
 RNG = np.random.default_rng(0)

@@ -23,7 +23,7 @@ from ffm_gpu.backends.rows import PADDING
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table
 from ffm_gpu.encoding.crosses import Crosses
-from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.passes import TableBlock
 
 N_ROWS = 6000
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 from ffm_gpu import Encoder
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table
-from ffm_gpu.encoding.fitting import TableBlock
 from ffm_gpu.encoding.growing import grow
+from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.errors import SettingError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*column")
