@@ -156,7 +156,7 @@ class Pipeline:
         if self.encoder is None:
             blocks = files.scan(self.model.backend.n_threads, self.model.settings.field_aware)
             return (data.with_offset(offset) for data in blocks)
-        from ffm_gpu.encoding.fitting import TableBlock
+        from ffm_gpu.encoding.passes import TableBlock
         from ffm_gpu.pipelines.labels import check_offset_for_blocks
 
         check_offset_for_blocks(offset)

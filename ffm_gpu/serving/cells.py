@@ -42,7 +42,7 @@ def _widen(number: np.float32) -> float:
 
 
 def _decode(value: bytes) -> str:
-    """Text is trimmed and normalised, and bytes are not, so only plain ones read alike."""
+    """Decode bytes that read as their text does: ASCII, with no blanks to trim."""
     text = value.decode("ascii")
     if text != text.strip(BLANKS):
         raise NotPlain
@@ -67,7 +67,7 @@ PLAIN_TYPES: dict[type, Callable[[Any], str | float]] = {
     Decimal: _write_decimal,
     type(None): lambda _: "",
 }
-"""Each with what gives the text or the float that has its value."""
+"""The types that the fast path takes, each with a function for a value's text or float."""
 
 _NUMBER_TYPES = {int, float, np.int64, np.float64, np.float32}
 _PLACEHOLDER = re.compile(numerals.PLACEHOLDER)
@@ -86,6 +86,8 @@ _FIRST_DAY = date(1970, 1, 1).toordinal()
 def to_plain_number(value: Any, style: str) -> Any:
     if not isinstance(value, str) or (value.isascii() and value.isdigit()) or not value:
         return value
+    if style == numerals.DURATION:
+        raise NotPlain
     pattern, steps = _STYLES[style]
     if pattern.fullmatch(value):
         for step, replacement in steps:
@@ -136,7 +138,7 @@ def _split_weights(items: list[Any]) -> tuple[list[Any], Array]:
 
 
 def scale_vector(value: Any, column: Column) -> Array:
-    """The values of its entries."""
+    """Give the values of a vector's entries."""
     numbers = _to_numbers(value)
     if len(numbers) != len(column.means):
         raise NotPlain

@@ -49,7 +49,7 @@ _NEEDS_ENCODER = -1  # what `_encode_cells` gives in place of a count
 
 # A field, with its places in the flat tensors of `Encoder.pack`, and some flags of its column.
 _PLACES = ("number", "first_feature", "first_key", "n_keys", "first_edge", "n_edges")
-_FLAGS = ("verbatim", "has_long_ids", "keeps_whole", "takes_words")
+_FLAGS = ("verbatim", "as_written", "has_long_ids", "keeps_whole", "takes_words")
 _FIELD = np.dtype(
     [
         *((name, np.int64) for name in _PLACES),
@@ -208,7 +208,9 @@ def _encode_cells(
         field, sum_of_keys = fields[place], np.uint64(0)
         for item in range(n_cells[place]):
             start, stop = stop, _skip_cell(text, stop)
-            kind, key, number, spelling = _read_cell(text, start, stop, floats[cell])
+            kind, key, number, spelling = _read_cell(
+                text, start, stop, floats[cell], field.as_written
+            )
             if math.isnan(number) and kind >= Kind.DECIMAL.value:
                 ids[2, n_unparsed] = cell
                 n_unparsed += 1
@@ -238,9 +240,11 @@ def _skip_cell(text: bytes, place: int) -> int:
 
 
 @inlined
-def _read_cell(text: bytes, start: int, stop: int, given: float) -> tuple[int, Any, float, Any]:
+def _read_cell(
+    text: bytes, start: int, stop: int, given: float, as_written: bool
+) -> tuple[int, Any, float, Any]:
     """`scan_cell`, and then what it leaves to its caller, if the cell's float is `given`."""
-    kind, key, number, spelling = scan_cell(text, start, stop, True)
+    kind, key, number, spelling = scan_cell(text, start, stop, True, as_written)
     if math.isnan(given):
         return kind, key, number, spelling
     if kind == Kind.MISSING.value:
@@ -250,7 +254,7 @@ def _read_cell(text: bytes, start: int, stop: int, given: float) -> tuple[int, A
 
 @inlined
 def _find_slot(field: Any, all_keys: Array, all_edges: Array, key: np.uint64, number: float) -> Any:
-    """As `Field.encode` does, but by binary search."""
+    """Find a value's slot as `Field.encode` does, but by binary search."""
     if field.hash_size:
         return np.int64(key % np.uint64(field.hash_size))
     place = search_key(all_keys[field.first_key : field.first_key + field.n_keys], key)
@@ -268,6 +272,7 @@ def _may_be_refused(
 ) -> Any:
     """Whether a cell is among those that `Column.read` looks into."""
     is_float = kind == Kind.FLOAT.value or kind == Kind.DECIMAL.value
+    is_integer = number == np.floor(number) and abs(number) < EXACT_FLOATS
     is_suspect = field.n_bins > 0 and kind == Kind.WORD.value and slot == RARE
     if is_suspect and field.takes_words:  # It may be a formatted number only if it has a digit.
         is_suspect = False
@@ -276,5 +281,6 @@ def _may_be_refused(
     return (
         (field.has_long_ids and is_float and abs(number) >= EXACT_FLOATS)
         or is_suspect
+        or (field.as_written and kind == Kind.FLOAT.value and not is_integer)
         or (field.standardizes and math.isinf(number))
     )

@@ -14,7 +14,7 @@ from ffm_gpu.data.table import Table
 from ffm_gpu.encoding.bins import Sketch, log_edges, quantile_edges
 from ffm_gpu.encoding.counting import ValueCounter
 from ffm_gpu.encoding.fields import RARE, Masking
-from ffm_gpu.encoding.fitting import TableBlock
+from ffm_gpu.encoding.passes import TableBlock
 
 N_ROWS = 3000
 RNG = np.random.default_rng(0)
@@ -89,10 +89,10 @@ def late(cells, *last):
         ([""] * 2000 + [*DAYS[2000:]], "time", 2),
         ([*DAYS[:700], *WORDS[700:]], "category", 2),
         ([None] * 2000 + [[word] for word in WORDS[2000:]], "list", 2),
-        ([f"{1 + n // 100}/3/2024" for n in np.sort(IDS)[:-1]] + ["13/3/2024"], "time", 1),
+        ([f"{1 + n // 100}/3/2024" for n in np.sort(IDS)[:-1]] + ["13/3/2024"], "time", 2),
         ([""] * 2000 + [f"{n % 28 + 1}/3/2024" for n in range(1000)], "time", 2),
         (14_102_100 + np.sort(IDS) // 100 * 100 + IDS % 24, "time", 2),
-        (late(14_102_100 + IDS // 100 * 100 + IDS % 24, "14102199"), "integer", 1),
+        (late(14_102_100 + IDS // 100 * 100 + IDS % 24, "14102199"), "integer", 2),
         (late(IDS, "1,5"), "bins", 2),
         ([f"{n // 8 + 1},{n % 1000:03}" for n in range(N_ROWS - 1)] + ["1,234.5"], "bins", 1),
         (late(IDS, "1,234.5"), "bins", 2),

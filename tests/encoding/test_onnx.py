@@ -152,6 +152,17 @@ def test_follows_a_model_that_has_grown():
     Exported(model).assert_agrees(later, day=to_seconds(later["day"]))
 
 
+def test_follows_a_model_whose_columns_have_gained_a_role_a_part_and_long_ids():
+    rows = np.arange(300)
+    times = np.datetime64("2024-05-06", "s") + 3600 * (rows % 24)
+    first = {"blank": [None] * 300, "at": times, "id": rows % 7, "n": rows % 31 / 4, "k": rows % 5}
+    model = fit(first, joins=[("n", "k")], n_crosses=2)
+    later = first | {"blank": rows / 8, "at": times + 86_400 * (rows % 3), "id": 2**60 + rows % 7}
+    randomize(model.partial_fit(later, rows % 2).model_)
+    assert {"at.weekday", "n+k"} <= {name for name, _ in model.encoder_.fields}
+    Exported(model).assert_agrees(later, at=to_seconds(later["at"]))
+
+
 WORDS = ["a", "New York", "café", "한글", "Acme™", "10\xa0kg", "\uff21\uff22", "e", "-", "1e", "."]
 WORDS += ["ガス", "5 m2", "½ off", "①a", "㎏"]
 NUMERALS = ["7", "-7", "0", "1", "1000", "0.5", "0.1", "-2.5e-3", "1e30", "inf"]
@@ -170,10 +181,10 @@ SPELLINGS = [
 MARGINS = [("", ""), (" ", ""), ("", "\r\n"), ("\t ", " " * 37), ("\xa0", "\0\0")]
 
 
-@pytest.mark.parametrize("verbatim", [False, True])
-def test_reads_every_spelling_of_a_category(verbatim):
+@pytest.mark.parametrize(("verbatim", "role"), [(False, None), (True, None), (True, "category")])
+def test_reads_every_spelling_of_a_category(verbatim, role):
     twins = ["007", "1.10", "1.1", "1234e567"] if verbatim else []
-    model = fit_column([*WORDS, *NUMERALS, *LONG_IDS, *twins, None], "category")
+    model = fit_column([*WORDS, *NUMERALS, *LONG_IDS, *twins, "NA", None], role)
     assert model.encoder_.columns["x"].verbatim == verbatim
     cells = [f"{left}{cell}{right}" for cell, (left, right) in product(SPELLINGS, MARGINS)]
     rng = np.random.default_rng(0)
@@ -302,10 +313,22 @@ def test_a_time_that_was_a_number_stays_that_number(format):
         graph.assert_refuses([10**18 - 1], "out of range")
 
 
-@pytest.mark.parametrize("format", ["%d.%m.%Y %H:%M", "%H:%M"])
-def test_a_time_that_was_text_takes_seconds(format):
+@pytest.mark.parametrize(("format", "role"), [("%d.%m.%Y %H:%M", None), ("%H:%M", "time")])
+def test_a_time_that_was_text_takes_seconds(format, role):
     cells = [time.strftime(format) for time in TRAINING_TIMES.tolist()]
-    Exported(fit_column(cells)).assert_column_agrees(cells, to_seconds(TRAINING_TIMES))
+    Exported(fit_column(cells, role)).assert_column_agrees(cells, to_seconds(TRAINING_TIMES))
+
+
+def test_a_duration_takes_seconds():
+    cells = ["0:00:07", "0:20:00", "31:00:00.5", "-"]
+    graph = Exported(fit_column(cells))
+    graph.assert_column_agrees(cells, [7, 1200, 111_600.5, np.nan])
+
+
+def test_numerals_in_a_column_of_text_take_strings_before_any_word_comes():
+    graph = Exported(fit_column(["11", "12", "13"]))
+    assert graph.inputs["x"]["type"] == "string"
+    graph.assert_column_agrees(["11", "13.0", "99", "", "house"])
 
 
 def test_reads_lists():

@@ -73,12 +73,12 @@ def matches(cells: Tensor, pattern: str) -> Tensor:
 
 
 def escape(text: str) -> str:
-    """For RE2, which is the dialect of ONNX's patterns."""
+    """Escape text for RE2, which is the dialect of ONNX's patterns."""
     return "".join(rf"\x{{{ord(character):x}}}" for character in text)
 
 
 def restore_nuls(cells: Tensor) -> Tensor:
-    """With Java's NULs as plain ones. No pattern matches a cell that has one of Java's."""
+    """Turn Java's NULs into plain ones. No pattern matches a cell that has one of Java's."""
 
     def replace_first(cells: Tensor) -> tuple[Tensor, Tensor]:
         # A further NUL at the end gives every cell one to split at, and is then cut off again.
@@ -93,7 +93,7 @@ def restore_nuls(cells: Tensor) -> Tensor:
 
 
 def clean(cells: Tensor, names: list[str], trimmed: str = "") -> Tensor:
-    """Without blanks or `trimmed` characters at their ends, and with `_VARIANTS` replaced.
+    """Trim blanks and `trimmed` characters off the cells, and replace `_VARIANTS`.
 
     A variant stays if its replacement is in none of the `names`, as the cell is unknown anyway.
     """
@@ -123,10 +123,12 @@ def clean(cells: Tensor, names: list[str], trimmed: str = "") -> Tensor:
     return _change(cells, f"{has_variant}|{has_margin}", replace_and_trim)
 
 
-def identify_words(cells: Tensor, names: list[str], verbatim: bool) -> Tensor:
+def identify_words(
+    cells: Tensor, names: list[str], verbatim: bool, as_written: bool = False
+) -> Tensor:
     """The ids of the clean cells that are among the `names` or their usual spellings."""
     spellings = _list_spellings(names)
-    values = Values.of(arrow.from_words(spellings))
+    values = Values.of(arrow.from_words(spellings), as_written)
     ids = to_ids(values.verbatim().keys if verbatim else values.keys)
     in_java = {
         _to_surrogates(word).encode(errors="surrogatepass"): place
@@ -138,7 +140,11 @@ def identify_words(cells: Tensor, names: list[str], verbatim: bool) -> Tensor:
 
 
 def identify_categories(
-    cells: Tensor, names: list[str], verbatim: bool, fields: Sequence[PlacedField]
+    cells: Tensor,
+    names: list[str],
+    verbatim: bool,
+    fields: Sequence[PlacedField],
+    as_written: bool = False,
 ) -> Tensor:
     """`identify_words`, and the ids of numerals in any spelling."""
 
@@ -153,7 +159,7 @@ def identify_categories(
             return ids
         return cells.graph.update(~matches(cells, _WHOLE), ids, cells, identify_decimals)
 
-    ids = identify_words(cells, names, verbatim)
+    ids = identify_words(cells, names, verbatim, as_written)
     is_respelled = matches(cells, _RESPELLED_VERBATIM if verbatim else _RESPELLED)
     return cells.graph.update(ids.equals(UNKNOWN) & is_respelled, ids, cells, identify_numerals)
 
@@ -211,7 +217,7 @@ def _to_plain_word(word: str) -> str:
 
 
 def _change(cells: Tensor, pattern: str, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    """Only the cells that match."""
+    """Apply `compute` to the cells that match the pattern."""
     return cells.graph.update(matches(cells, pattern), cells, cells, compute)
 
 
