@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.dtypes import ObjectDType
 
 from ffm_gpu.data import arrow
+from ffm_gpu.data.distinct import Distinct
 from ffm_gpu.data.files import is_lazy_table
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array, as_array, move
@@ -45,6 +46,33 @@ class CellError(Exception):
     @classmethod
     def at(cls, cells: pa.Array, row: int, remedy: str) -> "CellError":
         return cls(f"got {cells[row].as_py()!r:.60}; {remedy}", row)
+
+
+class CodedColumn:
+    """A column that finds its `Distinct` form when that is first needed, and then keeps only that.
+
+    With a `kind`, it is given as a list of chunks of that type or of dictionaries of it.
+    """
+
+    def __init__(self, given: Any, kind: pa.DataType | None = None) -> None:
+        self.chunks, self.type = given, kind
+
+    def get_distinct(self) -> Distinct:
+        if not isinstance(given := self.chunks, Distinct):
+            is_plain = self.type is None
+            given = (
+                Distinct.of(as_cells(given)) if is_plain else Distinct.of_chunks(given, self.type)
+            )
+            self.chunks = given
+        return given
+
+    def decode(self) -> pa.Array | pa.ChunkedArray:
+        if self.type is None and not isinstance(given := self.chunks, Distinct):
+            return as_cells(given)
+        return self.get_distinct().decode()
+
+    def get_total_buffer_size(self) -> int:
+        return sum(chunk.get_total_buffer_size() for chunk in self.chunks)
 
 
 @dataclass(frozen=True)
@@ -146,6 +174,20 @@ class Table:
         with self.blame(name):
             return as_cells(self.columns[name])
 
+    def distinct(self, name: str) -> Distinct:
+        if not isinstance(column := self.columns.get(name), CodedColumn):
+            return Distinct.of(self.cells(name))
+        with self.blame(name):
+            return column.get_distinct()
+
+    def coded(self) -> "Table":
+        """This table for several passes, which then convert and hash each column only once."""
+        columns = {
+            name: column if isinstance(column, CodedColumn) else CodedColumn(column)
+            for name, column in self.columns.items()
+        }
+        return replace(self, columns=columns)
+
     def in_arrow(self) -> "Table":
         """This table with all its columns converted to Arrow, as `join` needs them."""
         return replace(self, columns={n: _chunk(self.cells(n)) for n in self.columns})
@@ -158,20 +200,27 @@ class Table:
         """The rows of `mask`, which keep their numbers in messages."""
         if mask.all():
             return self
-        columns = {name: arrow.select(self.cells(name), mask) for name in self.columns}
         dropped, origin = np.flatnonzero(~mask), self._trace()
+        if 2 * len(dropped) > len(mask):  # The origin holds whichever rows are fewer.
+            return self.take(np.flatnonzero(mask))
         kept_before = dropped - np.arange(len(dropped))
         return replace(
-            self,
-            columns=columns,
-            n_rows=int(mask.sum()),
+            self.take(np.flatnonzero(mask)),
             origin=lambda row: origin(row + int(kept_before.searchsorted(row, side="right"))),
         )
 
     def repeat(self, counts: Array) -> "Table":
         """Each row as often as its count says. The copies keep its number in messages."""
-        rows, origin = np.repeat(np.arange(self.n_rows), counts), self._trace()
-        columns = {name: arrow.take(self.cells(name), rows) for name in self.columns}
+        return self.take(np.repeat(np.arange(self.n_rows), counts))
+
+    def take(self, rows: Array) -> "Table":
+        """These rows, which keep their numbers in messages."""
+        origin, columns = self._trace(), {}
+        for name, column in self.columns.items():
+            if isinstance(column, CodedColumn):
+                columns[name] = CodedColumn(self.distinct(name).take(rows))
+            else:
+                columns[name] = arrow.take(self.cells(name), rows)
         return replace(
             self, columns=columns, n_rows=len(rows), origin=lambda row: origin(int(rows[row]))
         )
@@ -198,10 +247,12 @@ class Table:
         """The rows of tables whose columns are chunked Arrow arrays of the same names and types."""
         if len(parts) == 1:
             return parts[0]
-        columns = {
-            name: pa.chunked_array([c for p in parts for c in p.columns[name].chunks], cells.type)
-            for name, cells in parts[0].columns.items()
-        }
+        columns = {}
+        for name, cells in parts[0].columns.items():
+            pieces = [part.columns[name] for part in parts]
+            is_coded = any(isinstance(piece, CodedColumn) for piece in pieces)
+            chunks = [chunk for piece in pieces for chunk in piece.chunks]
+            columns[name] = (CodedColumn if is_coded else pa.chunked_array)(chunks, cells.type)
         *starts, n_rows = accumulate((part.n_rows for part in parts), initial=0)
         origins = [part._trace() for part in parts]
 
@@ -242,12 +293,12 @@ class Table:
         return replace(self, columns=columns, named=True)
 
     @contextmanager
-    def blame(self, name: str, start: int = 0) -> Iterator[None]:
-        """Turn a `CellError` about the rows from `start` on into a `DataError`."""
+    def blame(self, name: str, find_row: Callable[[int], int] = int) -> Iterator[None]:
+        """Turn a `CellError` into a `DataError`. `find_row` gives the row of the error's cell."""
         try:
             yield
         except CellError as error:
-            source, number, note = self.locate(start + (error.row or 0))
+            source, number, note = self.locate(find_row(error.row or 0))
             row = "" if error.row is None else f" row {number},"
             note = f" {note}" if row and note else ""
             raise DataError(f"{source}{row} column {name!r}: {error}.{note}") from None
@@ -280,6 +331,8 @@ def as_cells(column: Any) -> pa.Array | pa.ChunkedArray:
     """One column in Arrow. Objects of mixed types become text, which matches by value as well."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if isinstance(column, CodedColumn):
+        return column.decode()
     if type(column) is np.ndarray and column.ndim == 1 and column.dtype.kind in "iuf":
         return arrow.from_numpy(column)
     if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1]:

@@ -30,7 +30,7 @@ from ffm_gpu.data.dialect import (
 from ffm_gpu.data.disk_cache import TempFile
 from ffm_gpu.data.files import Files, TextFormat, is_named_parquet
 from ffm_gpu.data.json_lines import JsonLines, is_json
-from ffm_gpu.data.table import Place, Table, match_names
+from ffm_gpu.data.table import CodedColumn, Place, Table, match_names
 from ffm_gpu.errors import DataError
 from ffm_gpu.params import MAX_FIELDS
 from ffm_gpu.utils.atomic import PathLike
@@ -44,10 +44,11 @@ _SMALLEST_BLOCK = 2**20  # Each column of a block has a fixed cost in time.
 _SMALLEST_ORC_BLOCK = 2**24  # Smaller batches pile up, as Arrow decodes them too quickly.
 _CELL_BYTES = 8  # What a cell takes once it is encoded, beside what it takes in Arrow.
 _CHUNKS_PER_BUDGET, _SMALLEST_TEXT_CHUNK, _LARGEST_TEXT_CHUNK = 64, 2**17, 2**23
-_CHUNKS_PER_THREAD, _MOST_THREADS = 32, 16  # A thread's text and cells take a tenth of its share.
+_CHUNKS_PER_THREAD = 32  # A thread's text and cells take a tenth of its share.
 _BATCH_CELL_BYTES = 64  # A guess on the safe side; Parquet tells only encoded sizes.
 _BLOCK_FOR_THREADS = 2**26  # Each thread that decodes Parquet keeps tens of megabytes.
 _BUFFER_BYTES = 2**16
+_ROW_GROUPS_PER_BUDGET = 16  # Larger ones are read in small batches, and so not as dictionaries.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -107,7 +108,7 @@ class TableFiles:
         chunk_bytes = files.budget.n_bytes // _CHUNKS_PER_BUDGET
         self._chunk_bytes = min(max(chunk_bytes, _SMALLEST_TEXT_CHUNK), _LARGEST_TEXT_CHUNK)
         n_threads = files.budget.n_bytes // (_CHUNKS_PER_THREAD * self._chunk_bytes)
-        self._n_threads = max(1, min(n_threads, count_threads(None), _MOST_THREADS))
+        self._n_threads = max(1, min(n_threads, count_threads(None)))
         self._dialect: Dialect | None = None  # of the last text file
         self._held: Iterable[Table] | None = None
         self._once, self._may_fit = once, not once
@@ -124,7 +125,7 @@ class TableFiles:
                 self._may_fit = n_bytes <= self._files.budget.resident_bytes and not is_too_wide
             block, all_blocks = None, _pop_first(head, blocks)
             if self._may_fit:
-                self._held = list(_regroup(head, n_bytes=np.inf))
+                self._held = [table.coded() for table in _regroup(head, n_bytes=np.inf)]
             elif self._files.lazy_table is not None and not self._once:
                 # A query may give its rows in another order each time, or other rows.
                 self._held = _SavedTables(all_blocks, self._files.budget.cache_dir)
@@ -260,11 +261,26 @@ class TableFiles:
         use_threads = isinstance(stream, pa.OSFile) and self._block_bytes >= _BLOCK_FOR_THREADS
         with stream:
             # By default Arrow would hold a whole row group, which may be the whole file.
-            file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            check_width(source, file.metadata.num_columns)
-            size = _count_batch_rows(file.schema_arrow, self._block_bytes)
+            open_file = partial(parquet.ParquetFile, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            file = open_file(stream)
+            metadata, schema, texts = file.metadata, file.schema_arrow, {}
+            check_width(source, metadata.num_columns)
+            size = _count_batch_rows(schema, self._block_bytes)
+            groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+            sizes = (g.total_byte_size + _CELL_BYTES * g.num_rows * len(schema) for g in groups)
+            if max(sizes, default=0) * _ROW_GROUPS_PER_BUDGET < self._files.budget.n_bytes:
+                # Parquet keeps text as dictionaries, which Arrow copies for each batch.
+                texts = {field.name: field.type for field in schema if arrow.is_text(field.type)}
+                file = open_file(stream, metadata=metadata, read_dictionary=list(texts))
+                size = max([size, *(group.num_rows for group in groups)])
             batches = file.iter_batches(size, use_threads=use_threads)
-            yield from _read_batches(batches, file.schema_arrow, source)
+            for table in _read_batches(batches, schema, source):
+                coded = {
+                    name: CodedColumn(table.columns[name].chunks, kind)
+                    for given, kind in texts.items()
+                    if (name := given.strip()) in table.columns
+                }
+                yield replace(table, columns=table.columns | coded)
 
     def _read_orc(self, source: str) -> Iterator[Table]:
         from pyarrow import dataset  # `pyarrow.orc` would hold a whole stripe, which may be huge.
@@ -440,7 +456,8 @@ def drop_empty_rows(table: Table) -> Table:
         return table
     is_filled = np.zeros(table.n_rows, dtype=bool)
     for name in table.columns:
-        is_filled |= np.diff(arrow.bytes_of(arrow.whole(table.cells(name)))[0]) > 0
+        cells, ids, _ = table.distinct(name)
+        is_filled |= ids.spread(np.diff(arrow.bytes_of(cells)[0]) > 0)
         if is_filled.all():
             break
     return table.select(is_filled)

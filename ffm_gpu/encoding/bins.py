@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.jit import compiled
 
 LARGEST = float(np.finfo(np.float64).max)
 
@@ -66,24 +65,6 @@ def log_edges(numbers: Array, counts: Array, min_count: int) -> Array:
             edges.append(ends[last])
             filled = totals[last]
     return np.array(edges, dtype=np.float64)
-
-
-@compiled
-def find_bins(edges: Array, numbers: Array) -> Array:
-    """Each number's bin plus 1, and 0 for NaN.
-
-    All numbers take each step of a binary search together, so that no step waits for another.
-    """
-    slots, size = np.zeros(len(numbers), dtype=np.int32), len(edges) + 1
-    while size > 1:
-        half = size // 2
-        middles = edges[half - 1 :]
-        for row in range(len(numbers)):
-            slots[row] += half * (middles[np.uint32(slots[row])] <= numbers[row])
-        size -= half
-    for row in range(len(numbers)):
-        slots[row] += numbers[row] == numbers[row]
-    return slots
 
 
 class Sketch:

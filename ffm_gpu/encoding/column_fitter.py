@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ffm_gpu.data import arrow
+from ffm_gpu.data.distinct import Distinct, RowIds
 from ffm_gpu.data.table import CellError, Table
 from ffm_gpu.encoding.bins import Moments
-from ffm_gpu.encoding.columns import Cells, Column, check_numbers
+from ffm_gpu.encoding.columns import NUMBER_ROLES, ROLES, Cells, Column, Reading, check_numbers
 from ffm_gpu.encoding.counting import NUMERIC_METHODS, FieldStats, SpillFile, ValueCounter
 from ffm_gpu.encoding.faults import TableEnds
 from ffm_gpu.encoding.features import FieldFitter, add_counts, grow_field
@@ -28,8 +28,8 @@ from ffm_gpu.encoding.guessing import (
     needs_values,
 )
 from ffm_gpu.encoding.lists import has_items
-from ffm_gpu.encoding.roles import NUMBER_ROLES, ROLES, ROUNDED_IDS, Reading, ValueStats
 from ffm_gpu.encoding.times import TIME_PARTS, read_zone_names
+from ffm_gpu.encoding.value_stats import ROUNDED_IDS, ValueStats
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
@@ -66,19 +66,19 @@ class ColumnFitter:
         # Up to two values of each part of a time. A part gets a field once it has two.
         self._seen = defaultdict(set, {part: {n} for part, n in column.constant_parts.items()})
 
-    def add(self, table: Table, labels: Array | None) -> Array:
-        """Count a block's cells, and give a key for each."""
-        column, self._source = self.column, table.source
-        with table.blame(self._name):
-            parsed = column.read(arrow.whole(table.cells(self._name)))
+    def add(self, table: Table, labels: Array | None) -> tuple[Array, RowIds]:
+        """Count a block's cells, and give a key for each, and the rows' ids among them."""
+        column, self._source, distinct = self.column, table.source, table.distinct(self._name)
+        with table.blame(self._name, distinct.ids.find_row):
+            parsed = column.read(distinct)
         if column.role != "hash":
             self._count(parsed.parts, None if self._is_due else labels)
         if "" in parsed.parts and column.role not in NUMERIC_METHODS:
             self._stats.add(parsed.parts[""], parsed.cells.type)
         if column.constant_parts and parsed.times and parsed.times.has_date:
-            parts = {part: parsed.times.part(part) for part in column.constant_parts}
+            parts = parsed.times.split(column.constant_parts, parsed.ids)
             self._count({part: parts[part] for part in self._find_varying(parts)}, labels)
-        return parsed.keys
+        return parsed.keys, parsed.ids
 
     def finish(self, fitter: FieldFitter, spill: SpillFile) -> None:
         """End a pass. If `fitted` is still None, the column needs another."""
@@ -158,31 +158,28 @@ class NewColumnFitter(ColumnFitter):
         self._zone_names, self._ends = set[str](), TableEnds()
         self._has_date: bool | None = None  # as the first times have
 
-    def add(self, table: Table, labels: Array | None) -> Array:
-        with table.blame(self._name):
-            given, self._source = table.cells(self._name), table.source
-            cells = arrow.whole(given)
-            tried = self._add_to_sample(given.type, cells, table)
+    def add(self, table: Table, labels: Array | None) -> tuple[Array, RowIds]:
+        self._source, distinct = table.source, table.distinct(self._name)
+        with table.blame(self._name, distinct.ids.find_row):
+            tried = self._add_to_sample(distinct, table)
         reading = self._choice.reading
         parsed = tried.get(_name_parser(reading))
         try:
             if not self._error:
-                self._count_new(parsed := parsed or self.column.parse(cells), labels)
+                self._count_new(parsed := parsed or self.column.parse(distinct), labels)
         except CellError as error:  # Later rows may show that the cell needs another reading.
-            self._error = locate(error, table, self._name)
+            self._error = locate(error, table, self._name, distinct.ids)
         if reading.format or not parsed:  # A format may drop what tells rows apart.
             parsed = tried.get(_name_parser(_PLAIN), parsed)
-        return parsed.keys if parsed else np.zeros(len(cells), np.uint64)
+        return parsed.keys if parsed else np.zeros(len(distinct.cells), np.uint64), distinct.ids
 
-    def _add_to_sample(
-        self, kind: pa.DataType, cells: pa.Array, table: Table
-    ) -> dict[Hashable, Cells]:
+    def _add_to_sample(self, distinct: Distinct, table: Table) -> dict[Hashable, Cells]:
         """Show a block to the sample and its trials, and give it in each format that has fitted."""
-        sample, tried = self._sample, dict[Hashable, Cells]()
+        (cells, ids, kind), sample, tried = distinct, self._sample, dict[Hashable, Cells]()
         if self._is_first_pass:
             sample.add_type(kind, cells, table)
             if needs_values(sample, self._given):
-                plain = tried[_name_parser(_PLAIN)] = Cells(cells, {"": Values.of(cells)})
+                plain = tried[_name_parser(_PLAIN)] = Column.empty(_PLAIN).parse(distinct)
                 sample.add_values(cells, plain.parts[""], table)
             if sample.n_blocks == 1:
                 self._choose()
@@ -190,11 +187,13 @@ class NewColumnFitter(ColumnFitter):
         sample.trials |= {reading.meaning: Trial(reading, ColumnSample()) for reading in untried}
         for trial in (trial for trial in sample.trials.values() if trial.is_open):
             try:
-                own = tried[_name_parser(trial.reading)] = Column.empty(trial.reading).parse(cells)
+                own = tried[_name_parser(trial.reading)] = Column.empty(trial.reading).parse(
+                    distinct
+                )
                 if not own.times:
                     trial.sample.add_values(own.cells, own.parts[""], table)
             except CellError as error:
-                trial.error, trial.is_open = locate(error, table, self._name), False
+                trial.error, trial.is_open = locate(error, table, self._name, ids), False
         if untried:
             self._choose()
         if untried or (self._is_first_pass and sample.n_blocks == 1):
@@ -219,16 +218,17 @@ class NewColumnFitter(ColumnFitter):
         if "" in parsed.parts:
             if self._stats is not self._sample.stats:
                 self._stats.add(parsed.parts[""], parsed.cells.type)
-            self._ends.add(parsed.parts[""].keys)
+            self._ends.add(parsed.parts[""])
         if times and not times.missing.all():
             if self._has_date is None:
                 self._has_date, self.column = times.has_date, replace(column, zone=times.zone)
             self._zone_names |= set(read_zone_names(parsed.cells, column.format).tolist()) - {""}
             self._find_varying(parsed.parts if times.has_date else {})
         if parsed.items and parsed.items.weights is not None:
-            self._add_moments(parsed.items.weights[:, None])
+            self._add_moments(parsed.parts[""].ids.repeat(parsed.items.weights)[:, None])
         if parsed.vectors:
-            self._add_moments(parsed.vectors[0])
+            (vectors, is_present), counts = parsed.vectors, parsed.ids.counts
+            self._add_moments(vectors if counts is None else vectors.repeat(counts[is_present], 0))
             self.column = replace(column, means=[_round(each.mean) for each in self._moments])
 
     def _add_moments(self, rows: Array) -> None:

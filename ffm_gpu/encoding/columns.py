@@ -1,42 +1,101 @@
-"""From a fitted column's cells to the entries of its fields, and from all those to rows."""
+"""A fitted column, and the roles that it may have, each with the `Reader` of its cells.
+
+A new role is a line in `ROLES` and its name in `Role`; and a `Reader`, if none suits its cells.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from ffm_gpu.backends.rows import Rows, running_total
+from ffm_gpu.backends.rows import running_total
 from ffm_gpu.data import arrow
-from ffm_gpu.data.table import CellError, Table
-from ffm_gpu.encoding import roles
-from ffm_gpu.encoding.fields import Entries, Field, Masking
+from ffm_gpu.data.distinct import Distinct, RowIds
+from ffm_gpu.data.table import CellError, Table, list_names, match_names
+from ffm_gpu.encoding import lists
+from ffm_gpu.encoding.counting import Method
+from ffm_gpu.encoding.fields import Field, Slots
 from ffm_gpu.encoding.lists import (
     MAX_WEIGHT,
     Items,
     hash_vectors,
-    read_lists,
-    read_vectors,
-    restore_printed,
 )
-from ffm_gpu.encoding.numerals import find_placeholders, to_plain_numbers
-from ffm_gpu.encoding.roles import ROLES, Reading, Role
-from ffm_gpu.encoding.times import JANUARY_1970, SECONDS_PER_DAY, UNITS, Times, read_zone_names
-from ffm_gpu.encoding.values import Kind, Values, integer_keys
+from ffm_gpu.encoding.numerals import (
+    DURATION,
+    FORMATTED_NUMBER,
+    STYLES,
+    find_placeholders,
+    to_plain_number,
+    to_plain_numbers,
+)
+from ffm_gpu.encoding.times import (
+    EXCEL,
+    JANUARY_1970,
+    SECONDS_PER_DAY,
+    TIME_PARTS,
+    UNITS,
+    Times,
+    count_digits,
+    get_order,
+    read_zone_names,
+    split_time,
+)
+from ffm_gpu.encoding.value_stats import ROUNDED_IDS, find_rounded, is_float32
+from ffm_gpu.encoding.values import Kind, NotPlain, Values, integer_keys
+from ffm_gpu.errors import SettingError
 from ffm_gpu.utils.arrays import Array, first
 from ffm_gpu.utils.fingerprints import fingerprint
-from ffm_gpu.utils.jit import compiled
 
 # Of a vector's length, to scale its entries. At unit length, -0.5, it learns far too slowly.
 _VECTOR_POWER = -0.125
 
 
+Role = Literal[
+    "category", "hash", "integer", "bins", "log", "value", "time", "list", "vector", "ignore"
+]
+
+
+class Reading(NamedTuple):
+    """How a column's cells are read. A role of None is still to be chosen."""
+
+    role: Role | None = None
+    format: str | None = None  # `Column` describes this attribute and the next three.
+    keeps_whole: bool = False
+    is_list: bool = False
+    as_written: bool = False
+
+    def __str__(self) -> str:
+        return repr(f"{self.role or 'bins'}:{self.format}")
+
+    @property
+    def meaning(self) -> str | None:
+        """The format, less what changes no reading of a cell, such as whether it has seconds."""
+        format = self.format or ""
+        return get_order(format) if "%" in format and not count_digits(format) else self.format
+
+    @classmethod
+    def parse(cls, name: str, given: Any) -> "Reading":
+        """Parse the role that is `given` to a column, such as "time" or "time:%d/%m/%Y"."""
+        role, colon, format = str(given).partition(":")
+        if role not in ROLES:
+            raise SettingError(f"The role of {name!r} is {given!r}; use one of {', '.join(ROLES)}.")
+        if colon and not (format and ROLES[role].takes_format(format)):
+            raise SettingError(
+                f"The role of {name!r} is {given!r}; write a format as in 'time:%d/%m/%Y', "
+                "'time:ms', 'list:,', 'bins:1,234.5' or 'bins:1.234,5'."
+            )
+        return cls(cast(Role, role), format or None)
+
+
 class Cells(NamedTuple):
-    """A block of a column, as `Column.parse` gives it. Only its role's attributes are set."""
+    """A block's distinct cells, as `Column.parse` gives it. Only its role's attributes are set."""
 
     cells: pa.Array  # with any formatted numbers made plain
+    ids: RowIds
     parts: dict[str, Values]  # by field; none for a vector
     times: Times | None = None
     items: Items | None = None
@@ -44,7 +103,7 @@ class Cells(NamedTuple):
 
     @property
     def keys(self) -> Array:
-        """A key for each row, which differs where the cells may mean different things."""
+        """A key for each cell, which differs where the cells may mean different things."""
         if self.times:
             return integer_keys(self.times.seconds)
         if self.vectors:
@@ -115,35 +174,9 @@ class Column:
         numbers = np.array([self.verbatim, self.keeps_whole, *self.means, *self.scales], float)
         return fingerprint(*reading, numbers, *(f.fingerprint for f in self.fields.values()))
 
-    def encode(
-        self, given: pa.Array | pa.ChunkedArray, masking: Masking | None = None
-    ) -> list[Entries]:
-        """The entries of each field. Training rows come with a `masking`."""
-        _, parts, _, items, vectors = self.read(arrow.whole(given))
-        if vectors:
-            return [self._encode_vectors(*vectors)]
-        entries = [
-            field.encode(parts[part].verbatim() if self.verbatim else parts[part], masking)
-            for part, field in self.fields.items()
-        ]
-        if not items:
-            return entries
-        # A list adds as much to a row's length as one value does.
-        entry_values = np.repeat(items.lengths**-0.5, items.lengths)
-        if items.weights is not None:
-            entry_values *= self.scale_weights(items.weights)
-        return [entries[0]._replace(values=entry_values, lengths=items.lengths)]
-
-    def _encode_vectors(self, vectors: Array, is_present: Array) -> Entries:
-        """Give each number its own slot, and a missing vector the last."""
-        length = len(self.means)
-        lengths = np.where(is_present, length, 1)
-        is_number = np.repeat(is_present, lengths)
-        slots = np.full(len(is_number), length, dtype=np.int32)
-        values = np.ones(len(is_number), dtype=np.float32)
-        slots[is_number] = np.tile(np.arange(length, dtype=np.int32), len(vectors))
-        values[is_number] = self.scale_vectors(vectors).ravel()
-        return Entries(slots, 0, len(lengths), values, lengths)
+    def find_slots(self, distinct: Distinct) -> list[Slots]:
+        """Give the slots of each field."""
+        return self.reader.find_slots(self, self.read(distinct))
 
     def scale_weights(self, weights: Array) -> Array:
         """Scale items' weights by the typical one, which is also that of an item with none."""
@@ -161,30 +194,18 @@ class Column:
     def vector_scaling(self) -> tuple[Array, Array]:
         return np.array(self.means), self.vector_entry_value / np.array(self.scales)
 
-    def parse(self, cells: pa.Array, times: Times | None = None) -> Cells:
-        """Read the cells that `arrow.whole` gave, without comparing them with training's."""
-        if self.role == "time":
-            times = times or Times.of(cells, self.zone, self.format)
-            return Cells(cells, {part: times.part(part) for part in self.fields}, times)
-        if self.role == "vector":
-            return Cells(cells, {}, vectors=read_vectors(cells, self.format, len(self.means)))
-        if self.is_list:
-            if self.role in roles.NUMBER_ROLES:
-                raise CellError(f"it holds lists, which the role {self.role!r} does not take")
-            if self.has_typed_lists:
-                cells = restore_printed(cells, (self.scales or [1.0])[0])
-            items = read_lists(cells, self.format, self.as_written)
-            items = items.with_wholes() if self.keeps_whole else items
-            return Cells(cells, {"": items.values}, items=items)
-        cells = to_plain_numbers(cells, self.format) if self.format else cells
-        return Cells(cells, {"": Values.of(cells, self.as_written)})
+    @property
+    def reader(self) -> "Reader":
+        own = ROLES[self.role].reader
+        return _LISTS if self.is_list and own is _VALUES else own
 
-    def read(self, cells: pa.Array) -> Cells:
+    def parse(self, distinct: Distinct) -> Cells:
+        """Read the cells, without comparing them with training's."""
+        return self.reader.parse(self, distinct.cells, distinct.ids)
+
+    def read(self, distinct: Distinct) -> Cells:
         """`parse` the cells, and refuse those that are not written as training's were."""
-        parsed = self.parse(cells, self.read_times(cells) if self.role == "time" else None)
-        if "" in parsed.parts:
-            self._check(parsed.cells, parsed.parts[""])
-        return parsed
+        return self.reader.read(self, distinct.cells, distinct.ids)
 
     @property
     def refuses_january_1970(self) -> bool:
@@ -221,28 +242,183 @@ class Column:
                 raise CellError.at(cells, first(is_early), remedy)
         return times
 
-    def _check(self, cells: pa.Array, values: Values) -> None:
-        """Refuse the cells that would pass as unseen only because of how they are written.
 
-        Where no word is taken, placeholders become missing in `values`.
+class Reader:
+    """Reads a role's cells: a block of them by `parse`, and a record's one by `parse_one`.
+
+    This class is for plain values and formatted numbers.
+    """
+
+    def parse(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        cells = to_plain_numbers(cells, column.format) if column.format else cells
+        return Cells(cells, ids, {"": Values.of(cells, column.as_written).with_ids(ids)})
+
+    def parse_one(self, column: Column, value: Any) -> tuple[list[Any], Array | None]:
+        """Give a plain value for each field or item, and any values of their entries.
+
+        It raises `NotPlain` or ValueError to leave the record to `parse`. Records skip it for a
+        plain column with no format.
         """
-        if self.has_long_ids or (self.has_wide_ids and roles.is_float32(cells.type)):
+        return [to_plain_number(value, column.format) if column.format else value], None
+
+    def read(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        """`parse`, and refuse the cells that would pass as unseen for how they are written.
+
+        Where no word is taken, placeholders become missing.
+        """
+        parsed = self.parse(column, cells, ids)
+        if "" not in parsed.parts:
+            return parsed
+        cells, values = parsed.cells, parsed.parts[""]
+        if column.has_long_ids or (column.has_wide_ids and is_float32(cells.type)):
             # Among words, a numeral such as "1234e56" is a hexadecimal id.
-            is_word = self.has_words & values.are(Kind.DECIMAL)
-            inexact = roles.find_rounded(values, cells.type) & ~is_word
-            if inexact.any():
-                raise CellError(roles.ROUNDED_IDS, None if self.is_list else first(inexact))
-        if self.is_list or self.role in ("category", "hash"):
-            return
-        if self.takes_words:
-            words = values.are(Kind.WORD)
-            if words.any():
-                is_new = ~self.fields[""].known.has(values.keys)
-                roles.refuse_formatted_numbers(cells, words & is_new)
-        else:
-            if arrow.is_text(cells.type) and values.are(Kind.WORD).any():
-                values.blank(find_placeholders(cells))
-            check_numbers(cells, values, self.role)
+            is_word = column.has_words & values.are(Kind.DECIMAL)
+            if (inexact := find_rounded(values, cells.type) & ~is_word).any():
+                raise CellError(ROUNDED_IDS, None if column.is_list else first(inexact))
+        if column.role not in NUMBER_ROLES:
+            return parsed
+        has_words = arrow.is_text(cells.type) and (words := values.are(Kind.WORD)).any()
+        if not column.takes_words:
+            check_numbers(
+                cells, values.blank(find_placeholders(cells)) if has_words else values, column.role
+            )
+        elif has_words:
+            (new,) = (words & ~column.fields[""].known.has(values.keys)).nonzero()
+            if (is_number := arrow.match(arrow.take(cells, new), FORMATTED_NUMBER)).any():
+                raise CellError.at(cells, int(new[first(is_number)]), NUMBER_REMEDY)
+        return parsed
+
+    def find_slots(self, column: Column, parsed: Cells) -> list[Slots]:
+        parts = parsed.parts
+        return [
+            field.find_slots(parts[part].verbatim() if column.verbatim else parts[part])
+            for part, field in column.fields.items()
+        ]
+
+
+class _TimeReader(Reader):
+    def parse(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        times = Times.of(cells, column.zone, column.format)
+        return Cells(cells, ids, times.split(column.fields, ids), times)
+
+    def parse_one(self, column: Column, value: Any) -> tuple[list[Any], Array | None]:
+        return split_time(value, column.fields, column.zone, column.format), None
+
+    def read(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        times = column.read_times(cells)
+        return Cells(cells, ids, times.split(column.fields, ids), times)
+
+
+class _ListReader(Reader):
+    def parse(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        if column.role in NUMBER_ROLES:
+            raise CellError(f"it holds lists, which the role {column.role!r} does not take")
+        if column.has_typed_lists:
+            cells = lists.restore_printed(cells, (column.scales or [1.0])[0])
+        items = lists.read_lists(cells, column.format, column.as_written)
+        items = items.with_wholes() if column.keeps_whole else items
+        counts = None if ids.counts is None else ids.counts.repeat(items.lengths)
+        return Cells(cells, ids, {"": items.values.with_ids(RowIds(None, counts))}, items=items)
+
+    def parse_one(self, column: Column, value: Any) -> tuple[list[Any], Array | None]:
+        if isinstance(value, str) and column.has_typed_lists:
+            value = value if (printed := lists.parse_printed(value)) is None else printed
+        items, weights = lists.split_list(value, column.format)
+        items += ["whole"] * column.keeps_whole  # Any word holds the place of all items together.
+        if weights is None:
+            return items, None
+        weights = np.append(weights, [np.nan] * (len(items) - len(weights)))
+        return items, np.array(len(items)) ** -0.5 * column.scale_weights(weights)
+
+    def find_slots(self, column: Column, parsed: Cells) -> list[Slots]:
+        (slots,), items = super().find_slots(column, parsed), parsed.items
+        assert items is not None
+        # A list adds as much to a row's length as one value does.
+        weights = np.repeat(items.lengths**-0.5, items.lengths)
+        if items.weights is not None:
+            weights *= column.scale_weights(items.weights)
+        places, bounds = parsed.ids.places, running_total(items.lengths)
+        return [slots._replace(places=places, bounds=bounds, weights=weights.astype(np.float32))]
+
+
+class _VectorReader(Reader):
+    def parse(self, column: Column, cells: pa.Array, ids: RowIds) -> Cells:
+        vectors = lists.read_vectors(cells, column.format, len(column.means))
+        return Cells(cells, ids, {}, vectors=vectors)
+
+    def parse_one(self, column: Column, value: Any) -> tuple[list[Any], Array | None]:
+        if len(numbers := lists.to_numbers(value)) != len(column.means):
+            raise NotPlain
+        return [None], column.scale_vectors(numbers.astype(np.float32))
+
+    def find_slots(self, column: Column, parsed: Cells) -> list[Slots]:
+        """Give each number its own slot, and a missing vector the last."""
+        assert parsed.vectors is not None
+        (vectors, is_present), length = parsed.vectors, len(column.means)
+        lengths = np.where(is_present, length, 1)
+        is_number = np.repeat(is_present, lengths)
+        slots = np.full(len(is_number), length, dtype=np.int32)
+        weights = np.ones(len(is_number), dtype=np.float32)
+        slots[is_number] = np.tile(np.arange(length, dtype=np.int32), len(vectors))
+        weights[is_number] = column.scale_vectors(vectors).ravel()
+        return [Slots(slots, None, parsed.ids.places, running_total(lengths), weights)]
+
+
+_VALUES, _LISTS = Reader(), _ListReader()
+
+
+class RoleRule(NamedTuple):
+    """What a role makes of a column."""
+
+    methods: dict[str, Method]  # of its fields, by part
+    takes_format: Callable[[str], bool] = lambda _: False
+    reader: Reader = _VALUES
+
+
+def _is_number_format(format: str) -> bool:
+    return format in (*STYLES, DURATION)
+
+
+def _is_time_format(format: str) -> bool:
+    return format in (*UNITS, EXCEL) or bool(re.search("%[YyFDcxHIRT]", format))
+
+
+ROLES: dict[str, RoleRule] = {
+    "category": RoleRule({"": "category"}),
+    "hash": RoleRule({"": "hash"}),
+    "integer": RoleRule({"": "integer"}, _is_number_format),
+    "bins": RoleRule({"": "bins"}, _is_number_format),
+    "log": RoleRule({"": "log"}, _is_number_format),
+    "value": RoleRule({"": "value"}, _is_number_format),
+    "time": RoleRule(
+        {"day": "integer", "month": "category", "weekday": "category", "hour": "category"},
+        _is_time_format,
+        _TimeReader(),
+    ),
+    "list": RoleRule({"": "category"}, bool, _LISTS),
+    "vector": RoleRule({"": "hash"}, bool, _VectorReader()),  # It has no table of values.
+    "ignore": RoleRule({}),
+}
+NUMBER_ROLES = tuple(role for role in ROLES if ROLES[role].takes_format is _is_number_format)
+
+NUMBER_REMEDY = "write numbers as 1234.5"
+
+
+def find_ignored_parts(roles: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """Give the column of each role, such as "date.day", that is for a part of a time alone."""
+    parts = {}
+    for name, role in roles.items():
+        column, _, part = name.rpartition(".")
+        if not column or match_names([name], names)[0] in names:
+            continue
+        if (column := match_names([column], names)[0]) in names:
+            if role != "ignore" or part not in TIME_PARTS:
+                raise SettingError(
+                    f"roles gives {name!r} the role {role!r}; only the {list_names(TIME_PARTS)} "
+                    "of a time take one of their own, which must be 'ignore'."
+                )
+            parts[f"{column}.{part}"] = column
+    return parts
 
 
 def name_field(column: str, part: str) -> str:
@@ -258,77 +434,6 @@ def fill_absent(table: Table, names: Sequence[str]) -> Table:
 
 def check_numbers(cells: pa.Array, values: Values, role: Role) -> None:
     if (words := values.are(Kind.WORD)).any():
-        raise CellError.at(cells, first(words), f"{roles.NUMBER_REMEDY}, or leave the cell empty")
+        raise CellError.at(cells, first(words), f"{NUMBER_REMEDY}, or leave the cell empty")
     if role == "value" and (infinite := np.isinf(values.numbers)).any():
         raise CellError.at(cells, first(infinite), "use a finite number, or the role 'bins'")
-
-
-class GridBuilder:
-    """Builds rows with one entry a field. Threads may add spans of rows at once, in any order."""
-
-    def __init__(self, n_rows: int, starts: Array, has_values: bool) -> None:
-        self._starts = starts
-        self._features = np.empty((n_rows, len(starts)), dtype=np.int32)
-        self._values = np.ones(self._features.shape, dtype=np.float32) if has_values else None
-
-    def add(self, span: slice, entries: Sequence[Entries]) -> None:
-        slots = np.stack([field.slots for field in entries])
-        _transpose(slots, self._starts, self._features[span])
-        for place, field in enumerate(entries):
-            if self._values is not None and field.values is not None:
-                self._values[span, place] = field.values
-
-    def finish(self) -> Rows:
-        return Rows(self._features, self._values)
-
-
-@compiled
-def _transpose(slots: Array, starts: Array, features: Array) -> None:
-    """`features[:] = slots.T + starts`, written in order, which NumPy does not do."""
-    for row in range(slots.shape[1]):
-        for field in range(slots.shape[0]):
-            features[row, field] = slots[field, row] + starts[field]
-
-
-class SparseBuilder:
-    """Like `GridBuilder`, for where some field has several entries a row."""
-
-    def __init__(self, starts: Array) -> None:
-        self._starts = starts
-        self._spans: dict[int, tuple[Array, ...]] = {}
-
-    def add(self, span: slice, entries: Sequence[Entries]) -> None:
-        n_rows = next(len(field.lengths) for field in entries if field.lengths is not None)
-        bounds = running_total(np.array([len(field.slots) for field in entries]))
-        lengths = np.ones((len(entries), n_rows), dtype=np.int32)
-        values = np.ones(bounds[-1], dtype=np.float32)
-        for place, field in enumerate(entries):
-            if field.lengths is not None:
-                lengths[place] = field.lengths
-            if field.values is not None:
-                values[bounds[place] : bounds[place + 1]] = field.values
-        slots = np.concatenate([field.slots for field in entries])
-        by_row = _interleave(slots, values, lengths, bounds[:-1], self._starts)
-        self._spans[span.start] = lengths.sum(axis=0), *by_row
-
-    def finish(self) -> Rows:
-        spans = (self._spans[start] for start in sorted(self._spans))
-        lengths, features, values, fields = map(np.concatenate, zip(*spans, strict=True))
-        return Rows(features, values, running_total(lengths), fields, longest=int(lengths.max()))
-
-
-@compiled
-def _interleave(
-    slots: Array, values: Array, lengths: Array, cursors: Array, starts: Array
-) -> tuple[Array, Array, Array]:
-    """The features, values and fields by row, of entries that lie by field from `cursors` on."""
-    features, new_values, fields = np.empty_like(slots), np.empty_like(values), np.empty_like(slots)
-    end = 0
-    for row in range(lengths.shape[1]):
-        for field in range(lengths.shape[0]):
-            for entry in range(cursors[field], cursors[field] + lengths[field, row]):
-                features[end], new_values[end] = slots[entry] + starts[field], values[entry]
-                fields[end] = field
-                end += 1
-            cursors[field] += lengths[field, row]
-    return features, new_values, fields

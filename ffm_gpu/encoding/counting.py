@@ -50,10 +50,12 @@ class ValueCounts:
 
     @classmethod
     def of(cls, values: Values, labels: Array | None) -> tuple["ValueCounts", Values]:
-        """The counts, and the first cell of each."""
+        """The counts, and the first cell of each. `labels` has one for each row."""
         firsts, groups = group(values.verbatim().keys, len(values))
-        counts = np.bincount(groups).astype(np.float64)
-        sums = np.zeros(len(firsts)) if labels is None else np.bincount(groups, labels)
+        counts = np.bincount(groups, values.ids.counts).astype(np.float64)
+        sums = np.zeros(len(firsts))
+        if labels is not None and not np.isnan(values.numbers).all():  # Only numbers need them.
+            sums = np.bincount(groups, values.ids.add_up(labels))
         distinct = values.take(firsts)
         spellings = distinct.spellings
         if spellings is None:
@@ -238,20 +240,23 @@ class ValueCounter:
         return len(self) * BYTES_PER_COUNT + self._names.end_block()
 
     def add(self, method: Method, values: Values, labels: Array | None = None) -> None:
-        self._n_values += len(values)
+        self._n_values += values.n_rows
         if method == "hash":  # It needs to know only whether the spelling of numerals matters.
             is_numeral = ~np.isnan(values.numbers) & (values.spellings is not None)
             values, labels = values.take(np.flatnonzero(is_numeral)), None
         elif method in NUMERIC_METHODS:
             is_number = ~np.isnan(values.numbers)
-            numbers = values.numbers[is_number]
-            self._sketch.add(numbers)
+            counts = values.ids.counts
+            self._sketch.add(
+                values.numbers[is_number], None if counts is None else counts[is_number]
+            )
             if method == "value":
-                self._moments = self._moments.including(numbers)
+                numbers = values.ids.spread(values.numbers)
+                self._moments = self._moments.including(numbers[~np.isnan(numbers)])
             values, labels = values.take(np.flatnonzero(~is_number)), None
         if len(values):
-            counts, distinct = ValueCounts.of(values, labels)
-            self._parts.append(counts)
+            part, distinct = ValueCounts.of(values, labels)
+            self._parts.append(part)
             if method != "hash":
                 self._names.add(distinct)
         # Merging only once the newer parts match the first in size keeps the total time linear.

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.encoding.fields import Field
 from ffm_gpu.utils.arrays import Array
@@ -84,51 +83,6 @@ class Crosses:
                 bits[(first <= features) & (features <= last)] |= 1 << shift
                 mask |= 1 << shift
         return bits, mask
-
-    def add_to(self, rows: Rows, context: Array, first_feature: int) -> Rows:
-        """`rows` with the crosses' entries, whose field follows all others.
-
-        `context` has an item for each other field: the feature for rows that lack it, or `PADDING`.
-        """
-        offsets, fields, features, values = append_crosses(
-            *rows.entries(), context, self.splits, first_feature, self.entry_value
-        )
-        return Rows(features, values, offsets, fields, longest=int(np.diff(offsets).max(initial=0)))
-
-
-@compiled
-def append_crosses(
-    offsets: Array,
-    fields: Array,
-    features: Array,
-    values: Array,
-    context: Array,
-    splits: Array,
-    first_feature: int,
-    entry_value: float,
-) -> tuple[Array, Array, Array, Array]:
-    """`Crosses.add_to` on bare entries."""
-    n_crosses, depth, _ = splits.shape
-    new_offsets = offsets + n_crosses * np.arange(len(offsets))
-    new_fields = np.full(new_offsets[-1], len(context), dtype=fields.dtype)
-    new_features = np.empty(new_offsets[-1], dtype=features.dtype)
-    new_values = np.full(new_offsets[-1], entry_value, dtype=values.dtype)
-    lasts = np.empty_like(context)
-    for row in range(len(offsets) - 1):
-        lasts[:], end = context, new_offsets[row]
-        for entry in range(offsets[row], offsets[row + 1]):
-            new_fields[end], new_features[end] = fields[entry], features[entry]
-            new_values[end] = values[entry]
-            lasts[fields[entry]] = features[entry]
-            end += 1
-        for cross in range(n_crosses):
-            slot = cross
-            for level in range(depth):
-                feature = lasts[splits[cross, level, 0]]
-                first, last = splits[cross, level, 1], splits[cross, level, 2]
-                slot = 2 * slot + ((first <= feature) & (feature <= last))
-            new_features[end + cross] = first_feature + slot
-    return new_offsets, new_fields, new_features, new_values
 
 
 class _FieldSplits(NamedTuple):

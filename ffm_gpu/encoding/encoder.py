@@ -6,14 +6,13 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ffm_gpu import pickles
-from ffm_gpu.backends.rows import PADDING, Rows, running_total
+from ffm_gpu.backends.rows import Rows, running_total
 from ffm_gpu.data.blocks import join
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import Dataset
@@ -21,19 +20,24 @@ from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.table import Table, match_names
 from ffm_gpu.encoding import crosses, describing, faults, passes, storage
 from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
-from ffm_gpu.encoding.columns import Column, GridBuilder, SparseBuilder, fill_absent, name_field
+from ffm_gpu.encoding.columns import (
+    Column,
+    Reading,
+    fill_absent,
+    find_ignored_parts,
+    name_field,
+)
 from ffm_gpu.encoding.crosses import Crosses
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
-from ffm_gpu.encoding.fields import Entries, Field, Masking
+from ffm_gpu.encoding.fields import RARE, Field, Masking
 from ffm_gpu.encoding.joins import Joins, check_joins, plan_joins
 from ffm_gpu.encoding.passes import FittedColumns, TableBlock
-from ffm_gpu.encoding.roles import Reading, find_ignored_parts
+from ffm_gpu.encoding.plan import Plan
 from ffm_gpu.errors import DataError, SettingError
 from ffm_gpu.params import MAX_FEATURES, MAX_FIELDS, check_integer
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.fingerprints import fingerprint
 
-_SPAN_ROWS = 50_000  # So many rows' arrays stay in the cache, and bound the working memory.
 _MIN_ROWS_TO_WARN = 50
 
 
@@ -162,6 +166,11 @@ class Encoder:
     @property
     def n_features(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def plan(self) -> Plan:
+        """What encodes tables and records, for as long as the fields stay as they are."""
+        return Plan(self.columns, self.joins, self.crosses)
 
     @property
     def fingerprint(self) -> str:
@@ -369,41 +378,33 @@ class Encoder:
 
     def encode_columns(self, blocks: Iterable[TableBlock]) -> Iterator[Dataset]:
         """The rows with the columns' fields alone."""
+        plan = Plan(self.columns)
         for block in blocks:
-            yield block.to_dataset(self._encode_columns(self.match(block.table))[0])
+            yield block.to_dataset(plan.encode(self.match(block.table), None, self.n_jobs)[0])
 
     def encode_blocks(self, blocks: Iterable[TableBlock]) -> Iterator[Dataset]:
         """Encode rows that it is about to grow by. A blank column stays so, and nothing warns."""
         blank = list(self.find_blank_columns())
         for block in blocks:
             table = fill_absent(self.match(block.table).without(*blank), blank)
-            yield block.to_dataset(self._encode(table)[0], table.source)
+            yield block.to_dataset(self.plan.encode(table, None, self.n_jobs)[0], table.source)
 
     def add_combinations(
         self, rows: Rows, unmasked: Rows, masking: Masking | None = None
-    ) -> tuple[Rows, Array]:
-        """`rows` with the fields of the joins and the crosses, and those fields' counts.
-
-        Joins are made from the `unmasked` rows, or masked cells would train their rare features.
-        """
-        counts = np.zeros((0, 2))
-        if self.joins:
-            rows, counts = self.joins.add_to(rows, unmasked, len(self.field_columns), masking)
-        if self.crosses:
-            starts = self.starts
-            rows = self.crosses.add_to(rows, np.full(len(starts) - 2, PADDING), int(starts[-2]))
-            counts = np.vstack([counts, [0, 0]])
-        return rows, counts
+    ) -> tuple[Rows]:
+        """See `Plan.add_combinations`."""
+        return (self.plan.add_combinations(rows, unmasked, masking, self.n_jobs),)
 
     def transform_blocks(
         self, blocks: Iterable[TableBlock], masking: Masking | None = None
     ) -> Iterator[Dataset]:
         """`transform` each block. Training rows come with a `masking`, as in `fit_transform`."""
-        counts, n_rows, source = np.zeros((len(self.fields), 2)), 0, ""
+        counts, n_rows, source = np.zeros((len(self.field_columns), 2)), 0, ""
+        plan, encoder_id = self.plan, self.fingerprint
         seen, absent = set(self.names), {n for n, c in self.columns.items() if c.is_optional}
         for block in blocks:
             table = self.match(block.table)
-            absent = {name for name in absent if pa.types.is_null(table.cells(name).type)}
+            absent = {name for name in absent if pa.types.is_null(table.distinct(name).type)}
             if masking and (extra := [name for name in table.columns if name not in seen]):
                 seen.update(extra)
                 message = (
@@ -411,9 +412,10 @@ class Encoder:
                     "if it has a value in the first rows, and was not the label or the weight."
                 )
                 warnings.warn(message, stacklevel=3)
-            rows, block_counts = self._encode(table, masking and masking._replace(n_earlier=n_rows))
+            own_masking = masking and masking._replace(n_earlier=n_rows)
+            rows, block_counts = plan.encode(table, own_masking, self.n_jobs)
             counts, n_rows, source = counts + block_counts, n_rows + len(rows), table.source
-            yield replace(block.to_dataset(rows, source), encoder_id=self.fingerprint)
+            yield replace(block.to_dataset(rows, source), encoder_id=encoder_id)
         if masking:
             passes.check_unchanged(masking.n_rows, n_rows)
         elif n_rows >= _MIN_ROWS_TO_WARN:
@@ -444,12 +446,16 @@ class Encoder:
 
         `table` may also be an iterator of tables.
         """
-        by_field, by_feature = np.zeros((len(self.fields), 2)), np.zeros(self.n_features, np.int64)
+        plan, n_rows = self.plan, 0
+        by_field, by_feature = np.zeros((len(plan.structs), 2)), np.zeros(self.n_features, np.int64)
         for part in table if isinstance(table, Iterator) else [table]:
-            rows, counts = self._encode(self.match(part))
-            by_field += counts
+            rows, counts = plan.encode(self.match(part), None, self.n_jobs)
+            by_field, n_rows = by_field + counts, n_rows + len(rows)
             np.add.at(by_feature, rows.features.ravel(), 1)
-        return _to_shares(by_field), by_feature
+        n_joins = len(self.joins.parts) if self.joins else 0
+        of_joins = by_feature[self.starts[len(by_field) :][:n_joins] + RARE]
+        shares = _to_shares(by_field), np.divide(of_joins, n_rows or 1), [0] * bool(self.crosses)
+        return np.concatenate(shares), by_feature
 
     def pack(self, only_scores: bool = False) -> tuple[dict[str, Any], dict[str, Array]]:
         """What a model file holds of it. If it `only_scores`, it has no names and no counts."""
@@ -491,47 +497,6 @@ class Encoder:
         if "crosses" in header:
             encoder.crosses = storage.unpack_crosses(header["crosses"], starts)
         return encoder
-
-    def _encode(self, table: Table, masking: Masking | None = None) -> tuple[Rows, Array]:
-        """The rows, and each field's counts of rare values and of all."""
-        rows, counts = self._encode_columns(table, masking)
-        unmasked = self._encode_columns(table)[0] if masking and self.joins else rows
-        rows, more_counts = self.add_combinations(rows, unmasked, masking)
-        return rows, np.vstack([counts, more_counts])
-
-    def _encode_columns(self, table: Table, masking: Masking | None = None) -> tuple[Rows, Array]:
-        cells = {name: table.cells(name) for name in self.columns}
-        columns, n_fields, starts = self.columns.values(), len(self.field_columns), self.starts
-        own_starts = starts[:n_fields].astype(np.int32)
-        builder: GridBuilder | SparseBuilder
-        if table.n_rows and any(column.is_multi_valued for column in columns):
-            builder = SparseBuilder(own_starts)
-        else:
-            builder = GridBuilder(
-                table.n_rows, own_starts, any(c.has_entry_values for c in columns)
-            )
-
-        def encode_span(start: int) -> Array:
-            span = slice(start, start + _SPAN_ROWS)
-
-            def encode_column(item: tuple[int, str]) -> list[Entries]:
-                number, name = item
-                own = masking and masking._replace(
-                    stream=(masking.n_earlier + start) * len(cells) + number
-                )
-                with table.blame(name, start):
-                    return self.columns[name].encode(cells[name][span], own)
-
-            # Threads take a span each, or the columns of the only one.
-            n_rows = table.n_rows if table.n_rows <= _SPAN_ROWS else 0
-            by_column = passes.map_in_threads(encode_column, enumerate(cells), n_rows, self.n_jobs)
-            entries = list(chain(*by_column))
-            builder.add(span, entries)
-            return np.array([(field.n_rare, field.n_cells) for field in entries])
-
-        spans = range(0, table.n_rows, _SPAN_ROWS)
-        counts = passes.map_in_threads(encode_span, spans, table.n_rows, self.n_jobs)
-        return builder.finish(), sum(counts, np.zeros((n_fields, 2)))
 
 
 def _to_shares(counts: Array) -> Array:

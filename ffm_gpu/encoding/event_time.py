@@ -6,15 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table, describe_absence, match_names
 from ffm_gpu.data.timeline import NO_TIME, ROWS
-from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.columns import NUMBER_ROLES, Column
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.guessing import names_an_attribute
 from ffm_gpu.encoding.passes import TableBlock
-from ffm_gpu.encoding.roles import NUMBER_ROLES
 from ffm_gpu.encoding.times import SECONDS_PER_DAY
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
@@ -83,12 +81,13 @@ class EventTime:
     def read(self, table: Table) -> Array:
         """Give a rising number for each row. A missing time counts as the earliest."""
         table = table.respell([self.name])
-        with table.blame(self.name):
-            cells = arrow.whole(table.cells(self.name))
+        cells, ids, _ = distinct = table.distinct(self.name)
+        with table.blame(self.name, ids.find_row):
             if self.column.role == "time":
                 times = self.column.read_times(cells)
-                return np.where(times.missing, -np.inf, times.seconds)
-            return np.nan_to_num(self.column.read(cells).parts[""].numbers, nan=-np.inf)
+                return ids.spread(np.where(times.missing, -np.inf, times.seconds))
+            numbers = self.column.read(distinct).parts[""].numbers
+        return ids.spread(np.nan_to_num(numbers, nan=-np.inf))
 
     def is_later_in(self, table: Table) -> bool:
         """Tell whether nearly all rows of `table` come after the middle of the training rows."""
@@ -129,7 +128,7 @@ class EventTime:
         """Tell whether the cells have dates. A time of day alone orders no rows."""
         if set(self.column.fields) != {"hour"}:
             return True
-        return self.column.read_times(arrow.whole(head.cells(self.name))).has_date
+        return self.column.read_times(head.distinct(self.name).cells).has_date
 
 
 @dataclass(frozen=True)

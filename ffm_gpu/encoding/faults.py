@@ -12,6 +12,7 @@ from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.crosses import scale_labels
 from ffm_gpu.encoding.fields import Field
 from ffm_gpu.encoding.lookup import group
+from ffm_gpu.encoding.values import Values
 from ffm_gpu.metrics import auc
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
@@ -30,9 +31,11 @@ class TableEnds:
     def __init__(self) -> None:
         self._first = self._last = np.empty(0, np.uint64)
 
-    def add(self, keys: Array) -> None:
-        self._first = np.append(self._first, keys[: 4 * _END_ROWS - len(self._first)])
-        self._last = np.append(self._last, keys[-_END_ROWS:])[-_END_ROWS:]
+    def add(self, values: Values) -> None:
+        ends = slice(4 * _END_ROWS - len(self._first)), slice(-_END_ROWS, None)
+        first, last = (values.ids.spread(values.keys, rows) for rows in ends)
+        self._first = np.append(self._first, first)
+        self._last = np.append(self._last, last)[-_END_ROWS:]
 
     def have_other_values(self) -> bool:
         """Tell whether the values of the last rows recur there, but not in the first rows."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.encoding.bins import find_bins, log_edges, quantile_edges, quantile_peaks
+from ffm_gpu.encoding.bins import log_edges, quantile_edges, quantile_peaks
 from ffm_gpu.encoding.counting import MAX_RARE_VALUES, FieldStats, Method, ValueCounts
 from ffm_gpu.encoding.fields import BINNED_SHARE, RARE, Field, RareCounts, SlotCounts
 from ffm_gpu.encoding.lookup import ABSENT, KeySet
@@ -351,7 +351,7 @@ def grow_field(field: Field, stats: FieldStats, fitter: FieldFitter) -> tuple[Fi
     if field.method in ("integer", "bins"):
         grown = _follow_drift(grown, stats, fitter)
         # Each edge starts a bin. Before those come `RARE` and the first bin.
-        of_bins = find_bins(field.edges, grown.edges)
+        of_bins = 1 + field.edges.searchsorted(grown.edges, "right")
         old_slots = np.concatenate([old_slots[:2], of_bins, old_slots[field.n_bins + 1 :]])
     new_slots = grown.first_known + known.find(new.keys)
     if field.last_rows is not None:
@@ -417,6 +417,6 @@ def _follow_drift(field: Field, stats: FieldStats, fitter: FieldFitter) -> Field
 
     binned = binned[numbers[binned].argsort()]
     wanted = fitter.choose_edges(numbers[binned], counts[binned])
-    bins = find_bins(field.edges, wanted)
+    bins = field.edges.searchsorted(wanted, "right")
     is_added = np.bincount(bins)[bins] >= max(_MIN_EDGES_TO_SPLIT, _SHARE_TO_SPLIT * len(wanted))
     return replace(field, edges=np.union1d(field.edges, wanted[is_added]))

@@ -8,12 +8,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
-from ffm_gpu.encoding.bins import LARGEST, find_bins
+from ffm_gpu.encoding.bins import LARGEST
 from ffm_gpu.encoding.counting import Method
-from ffm_gpu.encoding.lookup import ABSENT, KeySet, count_at_most, group
+from ffm_gpu.encoding.lookup import ABSENT, KeySet, count_at_most, group, search_key
 from ffm_gpu.encoding.names import NO_NAMES, NameKind, Names, read_numbers
-from ffm_gpu.encoding.values import EXACT_FLOATS, MISSING_KEY, Values, mix
+from ffm_gpu.encoding.values import EXACT_FLOATS, MISSING_KEY, Values
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.fingerprints import fingerprint
 from ffm_gpu.utils.jit import compiled, inlined
@@ -30,30 +32,45 @@ BINNED_SHARE = 0.01
 MAX_ENTRIES = 3
 """The most entries that one value gives: its own, and two for coarse bins."""
 
-FIELD_STRUCT = [
+_ITEMS = [
     *((name, np.int64) for name in ("hash_size", "n_bins", "n_coarse_bins")),
     *((name, np.float64) for name in ("mean", "std", "lowest", "highest")),
     *((name, np.float64) for name in ("entry_value", "fine_value", "coarse_value")),
     *((name, np.bool_) for name in ("standardizes", "is_id", "blends")),
 ]
-"""The attributes of a `Field` that compiled code reads."""
+_get_items = attrgetter(*(name for name, _ in _ITEMS))
+_PLACES = "keys", "edges", "coarse_edges", "n_keys", "n_features", "number", "first_feature"
 
-_DTYPE = np.dtype(FIELD_STRUCT, align=True)
-get_struct_items = attrgetter(*(name for name, _ in FIELD_STRUCT))
+FIELD = np.dtype([*((name, np.int64) for name in _PLACES), *_ITEMS], align=True)
+"""A `Field` as compiled code reads it, with the addresses of its arrays. A `Plan` numbers it."""
 
+_NO_KEYS = np.empty(0, np.uint64)
 _RARE_SHARE, _ENOUGH_RARE_ROWS = 0.005, 1000  # to train the rare feature
 MAX_VALUE = 1e30
 BLEND_STEPS = 256  # So rounding a number, as to float32, all but never changes its entries.
 
 
-class Entries(NamedTuple):
-    """One field's entries in some rows."""
+class Slots(NamedTuple):
+    """One field's values in some rows. A row has a cell, and a cell has one value or several."""
 
-    slots: Array
-    n_rare: int  # of the `n_cells` cells or list items that the entries stand for
-    n_cells: int
-    values: Array | None = None  # None where all are 1
-    lengths: Array | None = None  # how many entries each row has; None for one a row
+    slots: Array  # of each value
+    numbers: Array | None = None  # of each value, if the field has bins
+    places: Array | None = None  # of each row's cell; None if each row has its own
+    bounds: Array | None = None  # of each cell's values; None if each cell has one
+    weights: Array | None = None  # of each value's entry, in a list or a vector
+    n_rare: int = 0  # of the rows' values
+
+    def between(self, rows: slice) -> "Slots":
+        """Give these rows. Of all the spans, the first takes the count of rare values."""
+        places = None if self.places is None else self.places[rows]
+        return self._replace(places=places, n_rare=0 if rows.start else self.n_rare)
+
+    def count_values(self) -> int:
+        if self.places is None:
+            return len(self.slots)
+        if self.bounds is None:
+            return len(self.places)
+        return int((self.bounds[self.places + 1] - self.bounds[self.places]).sum())
 
 
 class Masking(NamedTuple):
@@ -61,7 +78,6 @@ class Masking(NamedTuple):
 
     n_rows: int  # in all blocks
     seed: int
-    stream: int = 0  # of random numbers; it differs for each column and block
     n_earlier: int = 0  # rows in the blocks before this one
 
 
@@ -159,33 +175,45 @@ class Field:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that decides a value's entries. Counts and names have no part in it."""
-        numbers = np.array(get_struct_items(self), float)
+        numbers = np.array(_get_items(self), float)
         return fingerprint(self.known.fingerprint, self.edges, self.coarse_edges, numbers)
 
-    def encode(self, values: Values, masking: Masking | None = None) -> Entries:
-        """The entries of these values. Training rows come with a `masking`."""
-        keys, numbers = values.keys, values.numbers
-        if self.method == "hash":
-            return Entries((keys % np.uint64(self.hash_size)).astype(np.int32), 0, len(keys))
-        places = self.known.find(keys)
-        slots = places + self.first_known  # For categories, `ABSENT` is `RARE`.
-        if self.n_bins:
-            slots = np.where(places == ABSENT, self.find_fallbacks(numbers), slots)
-        n_rare = self._count_rare(slots, numbers)
-        if masking:
-            self._mask(slots, numbers, masking)
-        slots, entry_values, lengths = self.expand(slots, numbers)
-        return Entries(slots, n_rare, len(keys), entry_values, lengths)
+    @cached_property
+    def struct(self) -> Array:
+        """This field as an array of one `FIELD`, which is valid for as long as it lives."""
+        addresses = (each.ctypes.data for each in (self.known.keys, self.edges, self.coarse_edges))
+        places = *addresses, len(self.known), self.n_features, 0, 0
+        return np.array([(*places, *_get_items(self))], FIELD)
 
-    def expand(self, slots: Array, numbers: Array) -> tuple[Array, Array | None, Array | None]:
-        """The slots, values and lengths of the `Entries` of values that took these slots."""
-        if self.standardizes or self.n_coarse_bins:
-            slots = slots.astype(np.int32, copy=False)
-            slots, values, lengths = _expand_slots(self._struct, self.coarse_edges, slots, numbers)
-            return slots, values, lengths
-        if self.entry_value == 1:
-            return slots, None, None
-        return slots, np.full(len(slots), self.entry_value, np.float32), None
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the struct behind, since a copy's arrays have other addresses."""
+        return {name: value for name, value in vars(self).items() if name != "struct"}
+
+    def find_slots(self, values: Values) -> Slots:
+        slots = _find_slots(self.struct, values.keys, values.numbers)
+        if self.method != "integer":
+            is_rare = slots == RARE
+        else:  # A binned integer is rare too if its bin says little: an id, or one out of range.
+            is_rare, numbers = slots <= self.n_bins, values.numbers
+            if not self.is_id:
+                is_rare &= (slots == RARE) | (numbers < self.lowest) | (numbers > self.highest)
+        n_rare = 0 if self.hash_size else values.ids.count(is_rare)
+        return Slots(
+            slots, values.numbers if self.n_bins else None, values.ids.places, n_rare=n_rare
+        )
+
+    def count_masked(self, n_values: int, masking: Masking) -> tuple[int, int]:
+        """Count the training values that are to go to their bins, and those to `RARE`."""
+        n_binned = int(BINNED_SHARE * n_values) if self.method == "integer" else 0
+        if self.is_id or self.hash_size:  # Tomorrow's serial ids will all be `RARE`.
+            return n_binned, n_binned
+        share = min(_RARE_SHARE, _ENOUGH_RARE_ROWS / masking.n_rows) - self.rare_share
+        # Where many values will be unseen, a feature of zeros serves them better than one that a
+        # few random rows have trained.
+        share -= self.borderline_share
+        # A block's share may be far below one cell, so it carries on from the earlier ones'.
+        carried = (share * masking.n_earlier + 0.5) % 1
+        return n_binned, max(0, math.floor(share * n_values + carried))
 
     def list_numbers(self) -> Array:
         """A number that takes each slot, or NaN. A bin's is its middle, if it has two edges."""
@@ -209,7 +237,7 @@ class Field:
         """The slots of values that have no feature of their own."""
         if not self.n_bins:
             return np.full(len(numbers), RARE, dtype=np.int32)
-        return _find_fallbacks(self._struct, self.edges, numbers)
+        return _find_slots(self.struct, _NO_KEYS, numbers)
 
     def merge_rare_counts(self) -> RareCounts:
         """The rare counts in one part, with each value in its latest place."""
@@ -247,106 +275,94 @@ class Field:
     def get_names(self) -> Names:
         return Names.full(len(self.known), NameKind.UNKNOWN) if self.names is None else self.names
 
-    @cached_property
-    def _struct(self) -> Array:
-        return np.array([get_struct_items(self)], dtype=_DTYPE)
 
-    def _count_rare(self, slots: Array, numbers: Array) -> int:
-        """A binned integer counts too if its bin says little: an id, or one out of range."""
-        if self.method != "integer":
-            return len(slots) - int(np.count_nonzero(slots))
-        is_rare = slots <= self.n_bins
-        if not self.is_id:
-            is_rare &= (slots == RARE) | (numbers < self.lowest) | (numbers > self.highest)
-        return int(np.count_nonzero(is_rare))
+@intrinsic
+def view(typing_context: Any, address: Any, size: Any, kind: Any) -> Any:
+    """The array at `address`. Numba's `carray` needs the counts of references that we leave out."""
+    array_type = types.Array(kind.instance_type, 1, "C")
 
-    def _mask(self, slots: Array, numbers: Array, masking: Masking) -> None:
-        """Send a few random cells to their bins, and a few to `RARE`, in place."""
-        n_binned = int(BINNED_SHARE * len(slots)) if self.method == "integer" else 0
-        if self.is_id:  # Tomorrow's serial ids will all be `RARE`.
-            n_rare = n_binned
-        else:  # A block's share may be far below one cell, so it carries on from the earlier ones'.
-            share = min(_RARE_SHARE, _ENOUGH_RARE_ROWS / masking.n_rows) - self.rare_share
-            # Where many values will be unseen, a feature of zeros serves them better than one that
-            # a few random rows have trained.
-            share -= self.borderline_share
-            carried = (share * masking.n_earlier + 0.5) % 1
-            n_rare = max(0, math.floor(share * len(slots) + carried))
-        rows = _draw_rows(masking.seed, masking.stream, n_binned + n_rare, len(slots))
-        if n_binned:
-            slots[rows[:n_binned]] = self.find_fallbacks(numbers[rows[:n_binned]])
-        slots[rows[n_binned:]] = RARE
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(array_type)(context, builder)
+        array.data, array.nitems = builder.inttoptr(args[0], array.data.type), args[1]
+        array.itemsize = args[1].type(array_type.dtype.bitwidth // 8)
+        array.shape = builder.insert_value(array.shape, array.nitems, 0)
+        array.strides = builder.insert_value(array.strides, array.itemsize, 0)
+        return array._getvalue()
+
+    return array_type(types.int64, types.int64, kind), generate
 
 
 @inlined
-def takes_bin(field: Any, number: float) -> Any:
+def _takes_bin(field: Any, number: float) -> Any:
     """Tell whether a number takes a bin. An id beyond the training range takes none."""
     is_outside = (number < field.lowest) | (number > field.highest)
     return not (math.isnan(number) or (field.is_id and is_outside and number == np.floor(number)))
 
 
 @inlined
-def write_entries(
-    field: Any, coarse_edges: Array, slot: int, number: float, slots: Array, values: Array, end: int
-) -> int:
-    """Write one value's entries to `slots` and `values` from `end` on, and give their count.
+def find_fallback(field: Any, number: float) -> int:
+    """Find the slot of a value that has no feature of its own. `field` is a `FIELD`."""
+    if not (field.n_bins and _takes_bin(field, number)):
+        return RARE
+    return 1 + count_at_most(view(field.edges, field.n_bins - 1, np.float64), number)
 
-    `field` has the items of `FIELD_STRUCT`.
+
+@inlined
+def find_slot(field: Any, key: np.uint64, number: float) -> Any:
+    if field.hash_size:
+        return np.int64(key % np.uint64(field.hash_size))
+    place = search_key(view(field.keys, field.n_keys, np.uint64), key)
+    if place == ABSENT:
+        return find_fallback(field, number)
+    return field.n_features - field.n_keys + place
+
+
+@inlined
+def write_entries(
+    field: Any, slot: int, number: float, fields: Array, features: Array, values: Array, end: int
+) -> int:
+    """Write one value's entries from `end` on, and give their end.
+
+    A grid has no `fields`, and no `values` either if all are 1.
     """
-    slots[end], values[end] = slot, field.entry_value
+    features[end] = field.first_feature + slot
+    if len(fields):
+        fields[end] = field.number
+    if len(values):
+        values[end] = field.entry_value
     if field.standardizes and slot == 1:
         values[end] = min(max((number - field.mean) / field.std, -MAX_VALUE), MAX_VALUE)
-    if field.n_coarse_bins == 0 or slot == RARE or not takes_bin(field, number):
-        return 1
+    if field.n_coarse_bins == 0 or slot == RARE or not _takes_bin(field, number):
+        return end + 1
 
     values[end] = field.fine_value
-    low, share = count_at_most(coarse_edges, number), 0.0
+    edges = view(field.coarse_edges, field.n_coarse_bins - 1 + field.blends, np.float64)
+    low, share = count_at_most(edges, number), 0.0
     if field.blends and low > 0:
         low -= 1
-        if low + 1 < len(coarse_edges):  # Halves keep the differences within float64.
-            width = coarse_edges[low + 1] / 2 - coarse_edges[low] / 2
-            share = (number / 2 - coarse_edges[low] / 2) / width if width else 0.0
+        if low + 1 < len(edges):  # Halves keep the differences within float64.
+            width = edges[low + 1] / 2 - edges[low] / 2
+            share = (number / 2 - edges[low] / 2) / width if width else 0.0
             share = math.floor(share * BLEND_STEPS + 0.5) / BLEND_STEPS
-    unit, n_entries = field.coarse_value / math.sqrt(share**2.0 + (1 - share) ** 2.0), 1
+    unit = field.coarse_value / math.sqrt(share**2.0 + (1 - share) ** 2.0)
     for step, part in enumerate((1 - share, share)):
         if part:
-            slots[end + n_entries] = field.n_bins + 1 + low + step
-            values[end + n_entries] = unit * part
-            n_entries += 1
-    return n_entries
+            end += 1
+            fields[end], values[end] = field.number, unit * part
+            features[end] = field.first_feature + field.n_bins + 1 + low + step
+    return end + 1
 
 
 @compiled
-def _expand_slots(
-    struct: Array, coarse_edges: Array, own_slots: Array, numbers: Array
-) -> tuple[Array, Array, Array]:
-    """The slots, values and lengths of `Entries`."""
-    slots = np.empty(MAX_ENTRIES * len(numbers), np.int32)
-    values, lengths, end = np.empty(len(slots), np.float32), np.empty(len(numbers), np.int32), 0
-    for row, slot in enumerate(own_slots):
-        lengths[row] = write_entries(
-            struct[0], coarse_edges, slot, numbers[row], slots, values, end
+def _find_slots(struct: Array, keys: Array, numbers: Array) -> Array:
+    """Find each value's slot, or without `keys` its fallback."""
+    slots, field = np.empty(len(numbers), np.int32), struct[0]
+    for value in range(len(numbers)):
+        number = numbers[value]
+        slots[value] = (
+            find_slot(field, keys[value], number) if len(keys) else find_fallback(field, number)
         )
-        end += lengths[row]
-    return slots[:end], values[:end], lengths
-
-
-@compiled
-def _find_fallbacks(struct: Array, edges: Array, numbers: Array) -> Array:
-    slots = find_bins(edges, numbers)
-    if struct[0].is_id:
-        for row, number in enumerate(numbers):
-            if not takes_bin(struct[0], number):
-                slots[row] = RARE
     return slots
-
-
-@compiled
-def _draw_rows(seed: int, stream: int, n_draws: int, n_rows: int) -> Array:
-    key, rows = mix(np.uint64(seed), np.uint64(stream)), np.empty(n_draws, np.int64)
-    for draw in range(n_draws):
-        rows[draw] = mix(key, np.uint64(draw)) % np.uint64(n_rows)
-    return rows
 
 
 @compiled

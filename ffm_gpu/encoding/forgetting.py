@@ -14,6 +14,7 @@ from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fields import RARE, Field
 from ffm_gpu.encoding.lookup import KeySet
 from ffm_gpu.encoding.passes import TableBlock
+from ffm_gpu.encoding.plan import Plan
 from ffm_gpu.training.growth import note_last_rows
 from ffm_gpu.utils.arrays import Array
 
@@ -83,16 +84,13 @@ def _find_last_rows(
     """Find each feature's last row. Where that is unknown, give the last before these blocks."""
     last_rows = np.concatenate([field.merge_last_rows() for _, field in encoder.fields])
     last_rows, start = np.minimum(last_rows, encoder.n_rows_seen), 0
+    plan = Plan(encoder.columns, encoder.joins)
     for block in blocks:
         table = encoder.match(block.table)
         span = slice(start, start := start + table.n_rows)
         places = np.r_[span] if ranks is None else ranks[span]
         if (is_recent := places >= n_skipped).any():
-            table = table.select(is_recent)
-            (data,) = encoder.encode_columns([TableBlock(table)])
-            rows = data.rows
-            if encoder.joins:
-                rows, _ = encoder.joins.add_to(rows, rows, len(encoder.field_columns), None)
+            rows, _ = plan.encode(table.select(is_recent), None, encoder.n_jobs)
             note_last_rows(last_rows, rows, encoder.n_rows_seen + 1 + places[is_recent])
     return last_rows
 

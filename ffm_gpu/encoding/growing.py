@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from ffm_gpu.backends.rows import PADDING
-from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table, match_names
 from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
@@ -170,8 +169,8 @@ class _MatchedBlocks:
 
 
 def _has_values(table: Table, name: str) -> bool:
-    with table.blame(name):
-        cells = arrow.whole(table.cells(name))
+    cells, ids, _ = table.distinct(name)
+    with table.blame(name, ids.find_row):
         if cells.null_count == len(cells) or pa.types.is_nested(cells.type):
             return bool(cells.null_count < len(cells))
         return not Values.of(cells).are(Kind.MISSING).all()

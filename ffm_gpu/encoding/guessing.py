@@ -16,8 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
+from ffm_gpu.data.distinct import RowIds
 from ffm_gpu.data.table import CellError, Table
 from ffm_gpu.encoding import numerals
+from ffm_gpu.encoding.columns import NUMBER_REMEDY, NUMBER_ROLES, Reading, Role
 from ffm_gpu.encoding.counting import NO_COUNTS, FieldStats, ValueCounts
 from ffm_gpu.encoding.lists import (
     DECIMAL,
@@ -29,7 +31,6 @@ from ffm_gpu.encoding.lists import (
 )
 from ffm_gpu.encoding.lookup import group
 from ffm_gpu.encoding.numerals import COMMA, DURATION, FORMATTED_NUMBER, PLAIN, POINT
-from ffm_gpu.encoding.roles import NUMBER_REMEDY, NUMBER_ROLES, Reading, Role, ValueStats
 from ffm_gpu.encoding.times import (
     EXCEL,
     ISO_TIME,
@@ -39,6 +40,7 @@ from ffm_gpu.encoding.times import (
     guess_formats,
     parse_format,
 )
+from ffm_gpu.encoding.value_stats import ValueStats
 from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array, first
@@ -177,7 +179,9 @@ class ColumnSample:
         n_words = self.stats.n_words
         n_wanted = _N_FIRST_NUMBERS - len(self.first_numbers)
         if n_wanted and _YEARS_1990_TO_2040[0] <= self.stats.bounds[0] < np.inf:
-            self.first_numbers = np.append(self.first_numbers, values.numbers[:n_wanted])
+            self.first_numbers = np.append(
+                self.first_numbers, values.ids.spread(values.numbers, slice(n_wanted))
+            )
         if len(self.first_spellings) <= _MAX_SPELLINGS:
             firsts, _ = group(values.verbatim().keys, _MAX_SPELLINGS)
             first_values, _ = ValueCounts.of(values.take(firsts), None)
@@ -186,16 +190,18 @@ class ColumnSample:
             is_new = len(self.first_spellings) > n_earlier
             if is_new and self.stats.n_numbers > n_words and arrow.is_text(cells.type):
                 self.first_texts.append(arrow.take(cells, firsts))
-        rows = np.flatnonzero(values.are(Kind.WORD))
-        if len(rows) and len(self._first_words) <= _MAX_WORDS_AMONG_NUMBERS:
-            keys = values.keys[rows]
+        if not (is_word := values.are(Kind.WORD)).any():
+            return
+        if len(self._first_words) <= _MAX_WORDS_AMONG_NUMBERS:
+            keys = values.keys[is_word]
             self._first_words.update(keys[group(keys, _MAX_WORDS_AMONG_NUMBERS)[0]].tolist())
-        if len(rows) and arrow.is_text(cells.type):
+        if arrow.is_text(cells.type):
             # The stride grows with the words seen, so the sample grows with their logarithm.
             stride = -(-n_words // _SAMPLE_SIZE)
-            rows = rows[(len(rows) - n_words) % stride :: stride].copy()
+            rows = _pick_rows(is_word, values.ids, n_words, stride)
             if len(rows):
-                words, place = arrow.take(cells, rows), replace(table, columns={})
+                places = rows if values.ids.places is None else values.ids.places[rows]
+                words, place = arrow.take(cells, places), replace(table, columns={})
                 text = arrow.bytes_of(words)[1].tobytes()
                 self._samples.append(_WordSample(words, text, rows, stride, place))
 
@@ -208,10 +214,20 @@ class ColumnSample:
         return DataError(f"{self.source} column {name!r}: {remedy}.")
 
 
-def locate(error: CellError, table: Table, name: str) -> DataError:
+def _pick_rows(is_word: Array, ids: RowIds, n_words: int, stride: int) -> Array:
+    """Pick every so many of a block's rows that hold words, which are the last of `n_words`."""
+    n_own = ids.count(is_word)
+    picks = np.arange((n_own - n_words) % stride, n_own, stride)
+    if is_word.all():
+        return picks
+    others = np.flatnonzero(ids.spread(~is_word))  # They are usually the fewer.
+    return picks + (others - np.arange(len(others))).searchsorted(picks, side="right")
+
+
+def locate(error: CellError, table: Table, name: str, ids: RowIds | None = None) -> DataError:
     """Add the row and the column to an error that may be raised later. It holds no block alive."""
     try:
-        with table.blame(name):
+        with table.blame(name, ids.find_row if ids else int):
             raise error
     except DataError as located:
         return DataError(str(located))

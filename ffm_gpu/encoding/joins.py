@@ -18,13 +18,12 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import list_names, match_names
 from ffm_gpu.encoding.columns import Column, name_field
 from ffm_gpu.encoding.counting import FieldStats, SpillFile, ValueCounter, spill_largest
-from ffm_gpu.encoding.fields import RARE, Field, Masking
-from ffm_gpu.encoding.lookup import search_key
+from ffm_gpu.encoding.fields import RARE, Field
 from ffm_gpu.encoding.names import NameKind, Names
 from ffm_gpu.encoding.values import Kind, Values, mix
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.jit import compiled
+from ffm_gpu.utils.jit import compiled, inlined
 
 MAX_PARTS = 3
 
@@ -32,7 +31,6 @@ NO_CODE = -1
 """The code of a rare feature. A row with one has no value of the join either."""
 
 _NO_KEY = np.uint64(0)
-_FIRST_STREAM = 2**62  # of masking's random numbers, beyond those of any column
 
 
 @dataclass(frozen=True)
@@ -42,26 +40,6 @@ class Joins:
     parts: Array  # int32 (n_joins, MAX_PARTS): the numbers of the joined fields, then `PADDING`
     codes: Array  # int32: for each of the columns' features, what it adds to a key
     fields: dict[str, Field]
-
-    def add_to(
-        self, rows: Rows, unmasked: Rows, n_fields: int, masking: Masking | None
-    ) -> tuple[Rows, Array]:
-        """`rows` of `n_fields` with the joins' entries; and each join's counts of rare and all."""
-        keys = hash_joins(list_first_features(unmasked, n_fields), self.parts, self.codes)
-        features = np.empty((len(rows), len(self.fields)), dtype=np.int32)
-        counts, start = np.empty((len(self.fields), 2)), len(self.codes)
-        for place, field in enumerate(self.fields.values()):
-            own = masking and masking._replace(
-                stream=_FIRST_STREAM + masking.n_earlier * len(keys) + place
-            )
-            entries = field.encode(_to_values(keys[place]), own)
-            features[:, place], counts[place] = start + entries.slots, (entries.n_rare, len(rows))
-            start += field.n_features
-        return _append(rows, n_fields, features, self.entry_values), counts
-
-    @property
-    def entry_values(self) -> Array:
-        return np.array([field.entry_value for field in self.fields.values()], dtype=np.float32)
 
     def renumber(self, origins: Array, children: Array) -> "Joins":
         """Follow the columns' growth. `origins` has the old feature behind each new one.
@@ -170,27 +148,30 @@ def list_codes(columns: dict[str, Column]) -> Array:
 
 def list_first_features(rows: Rows, n_fields: int) -> Array:
     """For each row and field, the feature of the first entry, which is the finest."""
-    if rows.is_grid:
+    if rows.offsets is None or rows.fields is None:
         return rows.features
-    return _list_first_features(*rows.entries()[:3], np.full(n_fields, PADDING))
+    is_first = np.ones(len(rows.fields) + 1, dtype=bool)
+    is_first[1:-1] = rows.fields[1:] != rows.fields[:-1]
+    is_first[rows.offsets] = True  # Every row has every field.
+    return rows.features[is_first[:-1]].reshape(len(rows), n_fields)
 
 
 def _to_values(keys: Array) -> Values:
     return Values(np.full(len(keys), int(Kind.WORD), np.uint8), keys, np.full(len(keys), np.nan))
 
 
-def _append(rows: Rows, n_fields: int, features: Array, entry_values: Array) -> Rows:
-    if not rows.is_grid:
-        offsets, fields, features, values = _append_entries(
-            *rows.entries(), n_fields, features, entry_values
-        )
-        return Rows(features, values, offsets, fields).with_longest()
-    features, values = np.hstack([rows.features, features]), None
-    if rows.values is not None or (entry_values != 1).any():
-        values = np.empty(features.shape, dtype=np.float32)
-        values[:, :n_fields] = 1 if rows.values is None else rows.values
-        values[:, n_fields:] = entry_values
-    return Rows(features, values)
+@inlined
+def hash_join(features: Array, parts: Array, codes: Array) -> Any:
+    """Give one join's key, from a row's feature in each field."""
+    key = _NO_KEY
+    for place in range(MAX_PARTS):
+        if parts[place] == PADDING:
+            break
+        feature = features[parts[place]]
+        if not 0 <= feature < len(codes) or codes[feature] == NO_CODE:
+            return _NO_KEY
+        key = mix(key, np.uint64(codes[feature]))
+    return key
 
 
 @compiled
@@ -199,81 +180,5 @@ def hash_joins(features: Array, parts: Array, codes: Array) -> Array:
     keys = np.empty((len(parts), len(features)), dtype=np.uint64)
     for row in range(len(features)):
         for join in range(len(parts)):
-            key = _NO_KEY
-            for field in parts[join]:
-                if field == PADDING:
-                    break
-                feature = features[row, field]
-                if not 0 <= feature < len(codes) or codes[feature] == NO_CODE:
-                    key = _NO_KEY
-                    break
-                key = mix(key, np.uint64(codes[feature]))
-            keys[join, row] = key
+            keys[join, row] = hash_join(features[row], parts[join], codes)
     return keys
-
-
-@compiled
-def append_joins(
-    offsets: Array,
-    fields: Array,
-    features: Array,
-    values: Array,
-    context: Array,
-    parts: Array,
-    codes: Array,
-    all_keys: Array,
-    key_starts: Array,
-    entry_values: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """`Joins.add_to` on bare entries, by binary search, since an index would read all the keys.
-
-    `context` has an item for each column's field: the feature for rows that lack it, or `PADDING`.
-    """
-    keys = hash_joins(_list_first_features(offsets, fields, features, context), parts, codes)
-    joined = np.empty((keys.shape[1], len(parts)), dtype=np.int32)
-    for join in range(len(parts)):
-        known = all_keys[key_starts[join] : key_starts[join + 1]]
-        rare = len(codes) + key_starts[join] + join
-        for row, key in enumerate(keys[join]):
-            joined[row, join] = rare + 1 + search_key(known, key)  # `ABSENT` gives `rare`.
-    offsets, fields, features, values = _append_entries(
-        offsets, fields, features, values, len(context), joined, entry_values
-    )
-    return offsets, fields, features, values
-
-
-@compiled
-def _list_first_features(offsets: Array, fields: Array, features: Array, context: Array) -> Array:
-    firsts = np.empty((len(offsets) - 1, len(context)), dtype=np.int32)
-    for row in range(len(firsts)):
-        for field, feature in enumerate(context):
-            firsts[row, field] = feature
-        for entry in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
-            firsts[row, fields[entry]] = features[entry]
-    return firsts
-
-
-@compiled
-def _append_entries(
-    offsets: Array,
-    fields: Array,
-    features: Array,
-    values: Array,
-    first_field: int,
-    joined: Array,
-    entry_values: Array,
-) -> tuple[Array, Array, Array, Array]:
-    new_offsets = offsets + len(entry_values) * np.arange(len(offsets))
-    new_fields = np.empty(new_offsets[-1], dtype=fields.dtype)
-    new_features = np.empty(new_offsets[-1], dtype=features.dtype)
-    new_values, end = np.empty(new_offsets[-1], dtype=values.dtype), 0
-    for row in range(len(offsets) - 1):
-        for entry in range(offsets[row], offsets[row + 1]):
-            new_fields[end], new_features[end] = fields[entry], features[entry]
-            new_values[end] = values[entry]
-            end += 1
-        for join, value in enumerate(entry_values):
-            new_fields[end], new_features[end] = first_field + join, joined[row, join]
-            new_values[end] = value
-            end += 1
-    return new_offsets, new_fields, new_features, new_values

@@ -5,7 +5,7 @@ import re
 from ast import literal_eval
 from collections.abc import Collection
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from ffm_gpu.data import arrow
 from ffm_gpu.data.table import CellError
 from ffm_gpu.encoding.names import NameKind, Names, join_texts
 from ffm_gpu.encoding.numerals import find_placeholders
-from ffm_gpu.encoding.values import Kind, Values, integer_keys
+from ffm_gpu.encoding.values import NUMBER_TYPES, Kind, NotPlain, Values, integer_keys
 from ffm_gpu.utils.arrays import Array, first
 
 DEFAULT_SEPARATOR = "|"
@@ -268,3 +268,43 @@ def _flatten_struct(cells: pa.Array) -> tuple[pa.Array, Array, Array]:
 
 def _find_row(counts: Array, is_item: Array) -> int:
     return int(counts.cumsum().searchsorted(first(is_item), side="right"))
+
+
+def split_list(value: Any, format: str | None) -> tuple[list[Any], Array | None]:
+    """Give the items of one value and any weights, as `read_lists` would."""
+    weights = None
+    if isinstance(value, str):
+        items: list[Any] = split_text(value, format)
+    elif type(value) is dict:
+        items = trim_items([*map(str, value)], format)
+        weights = to_numbers(list(value.values()))
+        if len(items) < len(weights) or np.isnan(weights).any():
+            raise NotPlain
+    elif type(value) not in (list, tuple):
+        items = [value]
+    elif (kinds := set(map(type, value)) - {type(None)}) == {str}:
+        items = trim_items([item or "" for item in value], format)
+    elif kinds <= {int} and all(abs(item or 0) < 2**63 for item in value):
+        items = list(value)
+    else:
+        raise NotPlain
+    if weights is None and has_weights(format):
+        items, weights = _split_weights(items)
+    return items or [None], weights
+
+
+def _split_weights(items: list[Any]) -> tuple[list[Any], Array]:
+    matches = [match for item in items if (match := WEIGHTED_ITEM.match(str(item)))]
+    if len(matches) < len(items):
+        raise NotPlain
+    return [m["name"] for m in matches], to_numbers([float(m["weight"]) for m in matches])
+
+
+def to_numbers(value: Any) -> Array:
+    """Read one vector, or the weights of one list."""
+    if type(value) is list and set(map(type, value)) <= NUMBER_TYPES:
+        value = np.array(value, dtype=np.float64)
+    is_flat = type(value) is np.ndarray and value.ndim == 1 and value.dtype.char in "fd"
+    if not is_flat or (abs(value) > MAX_WEIGHT).any():
+        raise NotPlain
+    return np.asarray(value)

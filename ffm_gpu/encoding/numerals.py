@@ -4,13 +4,16 @@ A column's *style* says which of the comma and the point sets the decimals apart
 mean the same to Arrow and to Python, which reads single records with them.
 """
 
+import re
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
 from ffm_gpu.data.table import CellError
-from ffm_gpu.encoding.values import Kind, Values
+from ffm_gpu.encoding.values import Kind, NotPlain, Values
 from ffm_gpu.utils.arrays import Array, first
 
 PLAIN, POINT, COMMA = "1234.5", "1,234.5", "1.234,5"
@@ -64,6 +67,11 @@ class Style:
 
 
 STYLES = {PLAIN: Style("", "."), POINT: Style(",", "."), COMMA: Style(".", ",")}
+_PLACEHOLDER = re.compile(PLACEHOLDER)
+_STYLES = {
+    name: (re.compile(style.pattern, re.ASCII), [(re.compile(p), r) for p, r in style.steps])
+    for name, style in STYLES.items()
+}
 
 
 def find_placeholders(text: pa.Array) -> Array:
@@ -99,6 +107,24 @@ def to_plain_numbers(cells: pa.Array, style: str) -> pa.Array:
     sources[rows[is_number]] = len(cells) + np.arange(len(numbers))
     sources[rows[~is_number][is_placeholder]] = len(cells) + len(numbers)
     return arrow.take(pa.concat_arrays([cells, numbers, pa.nulls(1, cells.type)]), sources)
+
+
+def to_plain_number(value: Any, style: str) -> Any:
+    """`to_plain_numbers` for one value."""
+    if not isinstance(value, str) or (value.isascii() and value.isdigit()) or not value:
+        return value
+    if style == DURATION:
+        raise NotPlain
+    pattern, steps = _STYLES[style]
+    if pattern.fullmatch(value):
+        for step, replacement in steps:
+            value = step.sub(replacement, value) if step.search(value) else value
+        return value
+    if _PLACEHOLDER.fullmatch(value):
+        return None
+    if value.isascii() and value.isalnum():
+        return value
+    raise NotPlain
 
 
 def _apply_steps(text: pa.Array, style: Style) -> pa.Array:

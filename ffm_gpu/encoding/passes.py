@@ -4,9 +4,8 @@ Sample weights play no part: they say how much a row matters, not how often its 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +21,9 @@ from ffm_gpu.encoding.counting import SpillFile, spill_largest
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.threads import count_threads
-
-T = TypeVar("T")
-U = TypeVar("U")
+from ffm_gpu.utils.threads import map_in_threads
 
 _ID_ROLES = ("category", "integer")
-_MIN_ROWS_FOR_THREADS = 2**14
-_MAX_THREADS = 8  # Each holds the values of one column of a block.
 
 
 class TableBlock(NamedTuple):
@@ -156,9 +150,9 @@ def _add_block(
 ) -> None:
     """A column ends with its last block, so a whole table's counts are never all in memory."""
     number, fitter = column
-    keys = fitter.add(table, labels)
+    keys, ids = fitter.add(table, labels)
     if finder:
-        finder.add_column(number, keys, fitter.column.role in _ID_ROLES)
+        finder.add_column(number, ids.spread(keys), fitter.column.role in _ID_ROLES)
     if field_fitter:
         fitter.finish(field_fitter, spill)
 
@@ -202,14 +196,3 @@ def check_unchanged(n_rows: int, n_rows_again: int) -> None:
             f"The training data had {n_rows:,} rows, and {n_rows_again:,} when it was read "
             "again; leave it unchanged while training starts."
         )
-
-
-def map_in_threads(
-    task: Callable[[T], U], items: Iterable[T], n_rows: int, n_jobs: int | None
-) -> list[U]:
-    """Run `task` on each item, in threads if `n_rows` are enough to pay for them."""
-    n_threads = min(count_threads(n_jobs), _MAX_THREADS)
-    if n_rows < _MIN_ROWS_FOR_THREADS or n_threads == 1:
-        return list(map(task, items))
-    with ThreadPoolExecutor(n_threads) as pool:
-        return list(pool.map(task, items))

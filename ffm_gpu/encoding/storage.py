@@ -8,14 +8,13 @@ from typing import Any, get_args
 import numpy as np
 
 from ffm_gpu.backends.rows import PADDING
-from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.columns import ROLES, Column
 from ffm_gpu.encoding.counting import Method
 from ffm_gpu.encoding.crosses import MAX_DEPTH, NO_FEATURES, Crosses
 from ffm_gpu.encoding.fields import Field, RareCounts
 from ffm_gpu.encoding.joins import MAX_PARTS, Joins
 from ffm_gpu.encoding.lookup import KeySet
 from ffm_gpu.encoding.names import NameKind, Names
-from ffm_gpu.encoding.roles import ROLES
 from ffm_gpu.params import check_integer, check_number
 from ffm_gpu.utils.arrays import Array
 

@@ -3,18 +3,24 @@
 Arrow parses them. This module only works out which `strptime` formats a cell may be written in.
 """
 
+import math
 import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from datetime import UTC, time, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from functools import cache
+from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
+from ffm_gpu.data.distinct import Distinct, RowIds
 from ffm_gpu.data.table import CellError
 from ffm_gpu.encoding.numerals import find_placeholders
-from ffm_gpu.encoding.values import Kind, Values
+from ffm_gpu.encoding.values import NUMBER_TYPES, TICKS_PER_SECOND, Kind, NotPlain, Values
 from ffm_gpu.utils.arrays import Array, first
 
 TIME_PARTS = ("day", "month", "weekday", "hour")
@@ -71,9 +77,17 @@ _FORMAT = re.compile(
 )
 _VERSION = re.compile(r"\b\d[-.]\d+[-.]\d\d?$|\b\d\d[-.]\d[-.]\d\d?$")  # such as 4.1.10
 
+_PLAIN_ISO_TIME = re.compile(
+    r"\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:[0-5]\d)?)?", re.ASCII
+)
+_COMMON_FORMAT = re.compile(r"(%[YymdbHIMSfpz]|[-/.,:_T \[\]])+")  # Python reads it as Arrow does.
+_ZONED_YEARS = range(1971, 2037)  # Beyond them, Arrow's time zones and Python's may differ.
+_FIRST_DAY = date(1970, 1, 1).toordinal()
+
 _TIME_REMEDY = "write times as 2024-01-31, 2024-01-31 17:30:00 or 17:30"
 _FORMAT_REMEDY = "or train with a role that names their format, such as 'time:%d.%m.%Y'"
 THURSDAY, EXCEL_1970 = 3, 25_569
+_NO_HOUR = -(2**40)
 _YEAR_1000 = np.datetime64("1000-01-01", "s").astype(np.int64)
 
 
@@ -108,23 +122,35 @@ class Times:
         offset = read_offset(zone or "UTC")
         if offset is None:
             present = pc.local_timestamp(present.cast(pa.timestamp(present.type.unit, zone)))
-        ticks = arrow.numbers_of(present, np.int64).view(f"datetime64[{present.type.unit}]")
-        seconds = np.zeros(len(cells), dtype=np.int64)
-        seconds[~missing] = ticks.astype("datetime64[s]").view(np.int64)
+        ticks = arrow.numbers_of(present, np.int64)
+        seconds = known = ticks // TICKS_PER_SECOND[present.type.unit]
         if offset:  # Older releases of Arrow know zones only by name.
-            seconds[~missing] += offset.utcoffset(None) // timedelta(seconds=1)
+            known += offset.utcoffset(None) // timedelta(seconds=1)
+        if len(known) < len(cells):
+            seconds = np.zeros(len(cells), dtype=np.int64)
+            seconds[~missing] = known
         return cls(seconds, missing, has_date, zone)
 
-    def part(self, name: str) -> Values:
-        """One of `TIME_PARTS`. Days count from 1970, months from 1, and Monday is weekday 0."""
-        numbers = self.seconds // SECONDS_PER_DAY
-        if name == "month":
-            numbers = numbers.view("datetime64[D]").astype("datetime64[M]").view(np.int64) % 12 + 1
-        elif name == "weekday":
-            numbers = (numbers + THURSDAY) % 7
-        elif name == "hour":
-            numbers = self.seconds % SECONDS_PER_DAY // 3600
-        return Values.of_integers(numbers).blank(self.missing)
+    def split(self, names: Iterable[str], ids: RowIds) -> dict[str, Values]:
+        """Give these `TIME_PARTS` of the rows, whose cells have these `ids`.
+
+        Days count from 1970, months from 1, and Monday is weekday 0.
+        """
+        hours = arrow.from_numpy(np.where(self.missing, _NO_HOUR, self.seconds // 3600))
+        cells, own_ids, _ = Distinct.of(hours)  # A log has far fewer of them than rows.
+        hours, ids, parts = arrow.numbers_of(cells, np.int64), ids.through(own_ids), {}
+        days, missing = hours // 24, hours == _NO_HOUR
+        for name in names:
+            numbers = days
+            if name == "month":
+                months = days.view("datetime64[D]").astype("datetime64[M]")
+                numbers = months.view(np.int64) % 12 + 1
+            elif name == "weekday":
+                numbers = (days + THURSDAY) % 7
+            elif name == "hour":
+                numbers = hours % 24
+            parts[name] = Values.of_integers(numbers).blank(missing).with_ids(ids)
+        return parts
 
 
 def read_offset(zone: str) -> timezone | None:
@@ -299,3 +325,62 @@ def _find_failure(text: pa.Array, kind: pa.DataType) -> int:
         except pa.ArrowInvalid:
             stop = middle
     return start
+
+
+def split_time(
+    value: Any, names: Collection[str], zone: str | None, format: str | None
+) -> list[int | None]:
+    """Give these parts of one value, as `Times` would."""
+    if isinstance(value, float | datetime) and value != value:  # NaN or NaT
+        value = None
+    elif format and (type(value) is str or type(value) in NUMBER_TYPES):
+        value = _choose_parser(format)(value)
+    if value is None:
+        return [None] * len(names)
+    if type(value) is str and _PLAIN_ISO_TIME.fullmatch(value):
+        value = datetime.fromisoformat(value)
+    elif type(value) is date:
+        value = datetime(value.year, value.month, value.day)
+    if not isinstance(value, datetime) or (value.tzinfo is None) != (zone is None):
+        raise NotPlain
+    if zone:
+        if value.year not in _ZONED_YEARS:
+            raise NotPlain
+        value = value.astimezone(read_offset(zone) or ZoneInfo(zone))
+    parts = {
+        "day": value.toordinal() - _FIRST_DAY,
+        "month": value.month,
+        "weekday": value.weekday(),
+        "hour": value.hour,
+    }
+    return [parts[part] for part in names]
+
+
+@cache
+def _choose_parser(format: str) -> Callable[[Any], datetime | None]:
+    width = count_digits(format)
+    extra_digits = (3, 6) if "%f" in format else (0,)
+    is_common = _COMMON_FORMAT.fullmatch(format) and "%y" in format.lower()
+
+    def parse_count(value: Any) -> datetime | None:
+        if type(value) is str and not (value.isascii() and value.isdigit()):
+            raise NotPlain
+        if float(value) in NO_TIME:
+            return None
+        seconds = float(value) / UNITS[format]
+        if not JANUARY_1970 < seconds < MAX_SECONDS:
+            raise NotPlain
+        return datetime.fromtimestamp(math.floor(seconds), UTC)
+
+    def parse_text(value: Any) -> datetime:
+        text = str(value).removesuffix(".0") if width else value
+        if not (is_common and type(text) is str and text.isascii()):
+            raise NotPlain
+        if width and not (text.isdigit() and len(text) - width in extra_digits):
+            raise NotPlain
+        parsed = datetime.strptime(text, format)
+        if parsed.year < 1000:
+            raise NotPlain
+        return parsed
+
+    return parse_count if format in UNITS else parse_text

@@ -12,11 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ffm_gpu.data import arrow
+from ffm_gpu.data.distinct import RowIds
 from ffm_gpu.data.table import CellError
 from ffm_gpu.encoding.names import BLANKS, GetNames, NameKind, Names
 from ffm_gpu.utils import hashing
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled, inlined
+
+NUMBER_TYPES = {int, float, np.int64, np.float64, np.float32}
 
 EXACT_FLOATS, EXACT_FLOAT32S = 2.0**53, 2.0**24
 """The sizes from which a float64 and a float32 each stand for several integers."""
@@ -56,8 +59,13 @@ _IS_IN_NUMERALS = np.isin(np.arange(256), list(b"+-.0123456789eE"))
 _BLANK_BYTES = BLANKS.encode()
 _FEW_NUMERALS = 16  # such as "1234e567" among hexadecimal ids; Arrow takes longer to start
 _SPARK_VECTOR = {"type", "size", "indices", "values"}  # the fields of its struct
+_OWN_CELLS = RowIds()
 _INT64_MAX = 2**63 - 1
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+class NotPlain(Exception):
+    """Reading one value without Arrow does not cover this one, so a table of one row must."""
 
 
 class Kind(IntEnum):
@@ -74,16 +82,21 @@ class Kind(IntEnum):
 
 @dataclass
 class Values:
-    """Arrays with one item for each cell."""
+    """Arrays with one item for each cell, and the `ids` of the rows that have each."""
 
     kinds: Array  # of `Kind`
     keys: Array
     numbers: Array  # float64; NaN for words and missing cells
     spellings: Array | None = None  # For text: keys that tell "007" from "7", "1.10" from "1.1".
     get_names: GetNames | None = None  # of the rows for which `has_text` holds
+    ids: RowIds = _OWN_CELLS
 
     def __len__(self) -> int:
         return len(self.kinds)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self) if self.ids.counts is None else int(self.ids.counts.sum())
 
     @classmethod
     def of(cls, cells: pa.Array, as_written: bool = False) -> "Values":
@@ -101,7 +114,7 @@ class Values:
                 arrow.numbers_of(arrow.cast(cells, pa.float64()), np.float64).copy()
             )
         elif pa.types.is_duration(kind):
-            values = cls.of_floats(arrow.numbers_of(cells, np.int64) / _TICKS_PER_SECOND[kind.unit])
+            values = cls.of_floats(arrow.numbers_of(cells, np.int64) / TICKS_PER_SECOND[kind.unit])
         elif pa.types.is_boolean(kind) or (pa.types.is_integer(kind) and _fits_int64(cells)):
             values = cls.of_integers(arrow.numbers_of(arrow.cast(cells, pa.int64()), np.int64))
         else:
@@ -152,16 +165,23 @@ class Values:
             self.spellings[rows] = MISSING_KEY
         return self
 
+    def with_ids(self, ids: RowIds) -> "Values":
+        return Values(self.kinds, self.keys, self.numbers, self.spellings, self.get_names, ids)
+
     def take(self, rows: Array) -> "Values":
+        """These cells, with their counts of rows."""
+        ids = self.ids if self.ids.counts is None else RowIds(None, self.ids.counts[rows])
         spellings = None if self.spellings is None else self.spellings[rows]
         get_names = self.get_names and partial(_get_names_among, self.get_names, rows)
-        return Values(self.kinds[rows], self.keys[rows], self.numbers[rows], spellings, get_names)
+        arrays = self.kinds[rows], self.keys[rows], self.numbers[rows]
+        return Values(*arrays, spellings, get_names, ids)
 
     def verbatim(self) -> "Values":
         """These values, with any `spellings` as their keys."""
         if self.spellings is None:
             return self
-        return Values(self.kinds, self.spellings, self.numbers, self.spellings, self.get_names)
+        keys = self.spellings
+        return Values(self.kinds, keys, self.numbers, keys, self.get_names, self.ids)
 
 
 def name_numbers(keys: Array) -> Names:

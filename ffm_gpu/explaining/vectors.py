@@ -65,22 +65,18 @@ def _encode_cell(
     """The first four items of each `Feature`."""
     from ffm_gpu.data.table import Table, match_names
     from ffm_gpu.encoding.fields import RARE  # An FFM alone needs no Arrow.
+    from ffm_gpu.encoding.plan import Plan
 
     (name,) = match_names([name], encoder.names)
     if name not in encoder.columns:
         known = ", ".join(map(repr, encoder.columns))
         raise DataError(f"This model does not use a column {name!r}; use one of {known:.200}.")
-    table = Table.of({name: [value]}, source="value")
-    with table.blame(name):
-        parts = encoder.columns[name].encode(table.cells(name))
-
-    fields, starts = encoder.fields, encoder.starts
-    for place, entries in enumerate(parts, start=encoder.field_columns.index(name)):
-        field_name, field = fields[place]
-        values = np.ones(len(entries.slots)) if entries.values is None else entries.values
-        for slot, entry_value in zip(entries.slots.tolist(), values.tolist(), strict=True):
-            is_rare = slot == RARE and field.method != "hash"
-            yield field_name, int(starts[place]) + slot, entry_value, is_rare
+    rows, _ = Plan({name: encoder.columns[name]}).encode(Table.of({name: [value]}, source="value"))
+    fields, starts, first = encoder.fields, encoder.starts, encoder.field_columns.index(name)
+    for place, feature, entry_value in zip(*(a.tolist() for a in rows.entries()[1:]), strict=True):
+        (field_name, field), feature = fields[first + place], feature + int(starts[first])
+        is_rare = feature == starts[first + place] + RARE and field.method != "hash"
+        yield field_name, feature, entry_value, bool(is_rare)
 
 
 def _read_weights(pipeline: Pipeline, is_wanted: Array) -> tuple[float, dict[str, Array]]:

@@ -8,7 +8,7 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import Table
 from ffm_gpu.data.table_reader import read_table
 from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.roles import Role
+from ffm_gpu.encoding.columns import Role
 from ffm_gpu.pipelines.labels import Labels
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import mix

@@ -15,6 +15,7 @@ import pyarrow as pa
 from ffm_gpu.data import arrow
 from ffm_gpu.encoding import Encoder, describing
 from ffm_gpu.encoding.fields import RARE, Field
+from ffm_gpu.encoding.plan import expand
 from ffm_gpu.errors import SettingError
 from ffm_gpu.formats.model_file import cut_into_blocks
 from ffm_gpu.pipelines.pipeline import Pipeline
@@ -118,12 +119,11 @@ def _count_entries(field: Field, counts: Array, is_trained: Array) -> _FieldEntr
     if field.n_bins:
         slots = np.delete(slots, slice(field.n_bins + 1, field.first_known))
         numbers = field.list_numbers()[slots]
-    entry_slots, values, lengths = field.expand(slots, numbers)
-    owners = np.arange(len(slots)) if lengths is None else np.repeat(np.arange(len(slots)), lengths)
+    offsets, _, entry_slots, values = expand(field, slots, numbers).entries()
+    owners = np.repeat(np.arange(len(slots)), np.diff(offsets))
     counts = counts[slots].round()
     shares = counts if counts.sum() > 0 else is_trained[slots] + 0.0
     shares = shares / shares.sum() if shares.any() else np.full(len(slots), 1 / len(slots))
-    values = np.ones(len(owners)) if values is None else values
     is_standardized = (slots == 1) & field.standardizes
     return _FieldEntries(slots, counts, shares, owners, entry_slots, values, is_standardized)
 

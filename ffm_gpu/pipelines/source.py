@@ -120,7 +120,8 @@ class Source:
 
     @cached_property
     def _held(self) -> list[tuple[TableBlock, Labels]]:
-        return [self._split(self.first)]
+        rows = self.first
+        return [self._split(rows.coded() if isinstance(rows, Table) else rows)]
 
     def _read_tables(self) -> Iterator[Table]:
         """Give the tables that have any rows, less those outside the selection."""

@@ -17,8 +17,8 @@ from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.lists import count_items, flatten_items, restore_printed
 from ffm_gpu.encoding.lookup import group
-from ffm_gpu.encoding.roles import ROUNDED_IDS, find_rounded
 from ffm_gpu.encoding.times import Times
+from ffm_gpu.encoding.value_stats import ROUNDED_IDS, find_rounded
 from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.pipelines.labels import names_the_event

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.backends.cpu.serving import EncodedRow
-from ffm_gpu.backends.rows import PADDING, Rows, running_total
+from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.data.table import Table, is_container, match_names
 from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.crosses import append_crosses
-from ffm_gpu.encoding.joins import append_joins
+from ffm_gpu.encoding.records import RecordEncoder
 from ffm_gpu.errors import DataError
 from ffm_gpu.scoring.ranking import NO_ENTRIES, Candidates, check_one_row, read_row, to_rows
-from ffm_gpu.serving.records import RecordEncoder
-from ffm_gpu.utils.arrays import Array
 
 _MAX_COLUMN_SETS = 64  # whose `RecordEncoder` is kept
 
@@ -28,19 +25,12 @@ class InputEncoder:
     joins and the crosses, since in ranking they span the context and the candidates.
     """
 
-    def __init__(self, encoder: Encoder, tensors: dict[str, Array]) -> None:
-        self.encoder, self._names = encoder, frozenset(encoder.columns)
-        self._for_columns = lru_cache(_MAX_COLUMN_SETS)(partial(RecordEncoder, encoder, tensors))
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self._plan, self._names = encoder, encoder.plan, frozenset(encoder.columns)
+        self._for_columns = lru_cache(_MAX_COLUMN_SETS)(partial(RecordEncoder, encoder))
         self._for_all_columns = self._for_columns(self._names)
         self._field_columns = encoder.field_columns
-        self.has_combinations = bool(encoder.joins or encoder.crosses)
-        # Combinations look up in a context the fields that a row lacks. A whole row needs none.
-        self._no_context = np.full(len(encoder.fields) - bool(encoder.crosses), PADDING)
-        self._first_cross = int(encoder.starts[len(self._no_context)])
-        if joins := encoder.joins:
-            key_starts = running_total(np.array([len(f.known) for f in joins.fields.values()]))
-            keys = tensors["join_keys"]
-            self._join_tables = joins.parts, joins.codes, keys, key_starts, joins.entry_values
+        self.has_combinations = self._plan.has_combinations
 
     @cached_property
     def encoder_id(self) -> str:
@@ -56,7 +46,7 @@ class InputEncoder:
         if not self.has_combinations:
             return encoded
         entries = np.array([0, encoded.n_entries]), encoded.fields, encoded.features, encoded.values
-        _, fields, features, values = self._combine(entries, self._no_context, self._no_context)
+        _, fields, features, values = self._plan.combine(entries)
         return EncodedRow(fields, features, values, len(features))
 
     def encode_rows(self, data: Any) -> Dataset:
@@ -107,30 +97,11 @@ class InputEncoder:
         fields = fields + np.int32(first_field)
         if max(fields.max(initial=0), context_fields.max(initial=0)) >= len(self._field_columns):
             return candidates
-        firsts, lasts = self._no_context.copy(), self._no_context.copy()
-        firsts[context_fields[::-1]], lasts[context_fields] = (
-            context_features[::-1],
-            context_features,
-        )
-        offsets, fields, features, values = self._combine(
-            (offsets, fields, features, values), firsts, lasts
+        offsets, fields, features, values = self._plan.combine(
+            (offsets, fields, features, values), (context_fields, context_features)
         )
         rows = Rows(features, values, offsets, fields).with_longest()
         return Candidates(Dataset(rows, source=data.source))
-
-    def _combine(
-        self, entries: tuple[Array, ...], firsts: Array, lasts: Array
-    ) -> tuple[Array, ...]:
-        """Append the joins and the crosses to these entries.
-
-        Joins take the first of the context's features in each field, and crosses the last.
-        """
-        if self.encoder.joins:
-            entries = append_joins(*entries, firsts[: len(self._field_columns)], *self._join_tables)
-        if crosses := self.encoder.crosses:
-            tables = crosses.splits, self._first_cross, crosses.entry_value
-            entries = append_crosses(*entries, lasts, *tables)
-        return entries
 
     def _to_record(self, row: Any, source: str, is_whole: bool) -> Any:
         """A row of raw values as a dict, or as a table of one row. Entries stay as they are.

@@ -112,7 +112,7 @@ class Scorer:
         self._shift, self._offset_column = pipeline.shift, pipeline.offset
         self._field_map = pipeline.field_map
         if pipeline.encoder:
-            self._inputs = InputEncoder(pipeline.encoder, attachment.tensors)
+            self._inputs = InputEncoder(pipeline.encoder)
         if pipeline.classes and self.classes:
             self.classes = list(pipeline.classes)
         elif pipeline.classes:

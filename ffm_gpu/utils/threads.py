@@ -15,6 +15,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _MAX_POOL_SIZE = 1024  # The pool starts a thread only when none is idle.
+_MIN_ROWS_FOR_THREADS = 2**14
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -47,6 +48,16 @@ def run_spans(task: Callable[[int, int], T], size: int, n_threads: int) -> list[
     return run_threads(
         lambda thread: task(size * thread // n_threads, size * (thread + 1) // n_threads), n_threads
     )
+
+
+def map_in_threads(
+    task: Callable[[T], U], items: Iterable[T], n_rows: int, n_jobs: int | None
+) -> list[U]:
+    """Run `task` on each item, in threads if `n_rows` are enough to pay for them."""
+    if n_rows < _MIN_ROWS_FOR_THREADS or (n_threads := count_threads(n_jobs)) == 1:
+        return list(map(task, items))
+    with ThreadPoolExecutor(n_threads) as pool:
+        return list(pool.map(task, items))
 
 
 def map_ahead(

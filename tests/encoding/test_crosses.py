@@ -19,11 +19,13 @@ from ffm_gpu import (
     load,
     measure_importance,
 )
-from ffm_gpu.backends.rows import PADDING
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table
+from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.crosses import Crosses
+from ffm_gpu.encoding.fields import Field
 from ffm_gpu.encoding.passes import TableBlock
+from ffm_gpu.encoding.plan import Plan
 
 N_ROWS = 6000
 
@@ -59,7 +61,10 @@ def test_splits_pick_a_feature_with_the_first_as_the_highest_bit():
     splits = [[[0, 1, 2], [1, 5, 5]], [[1, 4, 4], [0, 2, 3]]]
     crosses = Crosses(np.array(splits, dtype=np.int32), entry_value=0.5)
     rows = [[(0, 1, 1), (1, 5, 1)], [(0, 1, 1), (0, 3, 1), (1, 4, 1)], [(0, 2, 1)]]
-    crossed = Dataset(crosses.add_to(Dataset.from_rows(rows).rows, np.array([PADDING, 5]), 10))
+    columns = {n: Column("hash", {"": Field("hash", hash_size=n)}) for n in (4, 6)}
+    given, context = Dataset.from_rows(rows).rows.entries(), (np.array([1]), np.array([5]))
+    offsets, *entries = Plan(columns, None, crosses).combine(given, context)
+    crossed = Dataset.from_entries(offsets, *entries)
     added = [
         [(2, 13, 0.5), (2, 14, 0.5)],
         [(2, 10, 0.5), (2, 17, 0.5)],

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from ffm_gpu import DataError, Dataset, Encoder, FFMClassifier, FFMRegressor, Scorer
+from ffm_gpu.encoding.records import RecordEncoder
 from ffm_gpu.encoding.values import MISSING_WORDS
 from ffm_gpu.scoring.ranking import to_rows
-from ffm_gpu.serving.records import RecordEncoder
 from tests.tables import visits
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -100,8 +100,7 @@ def encoder():
 
 @pytest.fixture(scope="module")
 def parts(encoder):
-    tensors = encoder.pack()[1]
-    return {name: RecordEncoder(encoder, tensors, [name]) for name in COLUMNS}
+    return {name: RecordEncoder(encoder, [name]) for name in COLUMNS}
 
 
 def outcome(encode):
@@ -137,7 +136,7 @@ def test_plain_records_take_the_fast_path(encoder, monkeypatch):
         {name: choices[name][rng.integers(len(choices[name]))] for name in names} for _ in range(40)
     ]
     expected = encoder.transform([record | {"clock": None} for record in records]).to_rows()
-    part = RecordEncoder(encoder, encoder.pack()[1], names)
+    part = RecordEncoder(encoder, names)
     monkeypatch.delattr(Encoder, "transform")
     rows = [part.encode(record, "record") for record in records]
     found = [list(zip(*row[:3], strict=True)) for row in rows]
@@ -149,7 +148,7 @@ def test_odd_values_among_ids_take_the_fast_path(value, monkeypatch):
     encoder = Encoder({"id": "integer"}).fit({"id": [*range(200)]})
     (expected,) = encoder.transform({"id": [value]}).to_rows()
     monkeypatch.delattr(Encoder, "transform")
-    row = RecordEncoder(encoder, encoder.pack()[1], ["id"]).encode({"id": value}, "record")
+    row = RecordEncoder(encoder, ["id"]).encode({"id": value}, "record")
     assert Dataset(to_rows(row)).to_rows() == [expected]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ffm_gpu.data.table import list_names
-from ffm_gpu.encoding import numerals, roles
-from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding import numerals
+from ffm_gpu.encoding.columns import NUMBER_REMEDY, Column
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.lists import MAX_WEIGHT, TRIMMED
 from ffm_gpu.encoding.onnx import fields, text
@@ -292,7 +292,7 @@ class _Reader:
     def _refuse_formatted(self, sources: list[_Source], cells: Tensor, mask: Tensor) -> None:
         """Refuse numbers in another format, which would pass as unseen words."""
         style = sources[0].column.format
-        remedy = f"write numbers as {style}" if style else roles.NUMBER_REMEDY
+        remedy = f"write numbers as {style}" if style else NUMBER_REMEDY
         message = f"{_name_place(sources)} has a number in another format; {remedy}"
         self.graph.refuse(mask & text.matches(cells, numerals.FORMATTED_NUMBER), message)
 

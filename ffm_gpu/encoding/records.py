@@ -7,9 +7,13 @@ a table of one row, and so does every record that ends in an error.
 
 import copy
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
+from decimal import Decimal
 from functools import partial
+from operator import attrgetter
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,27 +23,25 @@ from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data import arrow
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import Table, match_names
-from ffm_gpu.encoding import Encoder
-from ffm_gpu.encoding.columns import Column
+from ffm_gpu.encoding.columns import Column, Reader
+from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fields import (
-    FIELD_STRUCT,
     MAX_ENTRIES,
     RARE,
-    get_struct_items,
-    takes_bin,
+    find_slot,
     write_entries,
 )
-from ffm_gpu.encoding.lookup import ABSENT, count_at_most, search_key
-from ffm_gpu.encoding.values import EXACT_FLOATS, Kind, float_key, mix, scan_cell
-from ffm_gpu.scoring.ranking import check_one_row, to_encoded_row
-from ffm_gpu.serving.cells import (
-    PLAIN_TYPES,
+from ffm_gpu.encoding.names import BLANKS
+from ffm_gpu.encoding.values import (
+    EXACT_FLOAT32S,
+    EXACT_FLOATS,
+    Kind,
     NotPlain,
-    scale_vector,
-    split_list,
-    split_time,
-    to_plain_number,
+    float_key,
+    mix,
+    scan_cell,
 )
+from ffm_gpu.scoring.ranking import check_one_row, to_encoded_row
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled, inlined
 
@@ -47,47 +49,72 @@ _END = "\0"  # of each cell's text. Like any blank, it is trimmed.
 _END_BYTE, _ZERO_BYTE, _NINE_BYTE = map(ord, (_END, "0", "9"))
 _NEEDS_ENCODER = -1  # what `_encode_cells` gives in place of a count
 
-# A field, with its places in the flat tensors of `Encoder.pack`, and some flags of its column.
-_PLACES = ("number", "first_feature", "first_key", "n_keys", "first_edge", "n_edges")
-_FLAGS = ("verbatim", "as_written", "has_long_ids", "keeps_whole", "takes_words")
-_FIELD = np.dtype(
-    [
-        *((name, np.int64) for name in _PLACES),
-        *FIELD_STRUCT,
-        *((name, np.bool_) for name in _FLAGS),
-    ],
-    align=True,
-)
-
-
+_FLAGS = "verbatim", "as_written", "has_long_ids", "keeps_whole", "takes_words"  # of a `Column`
+_FLAG_STRUCT = np.dtype([(name, np.bool_) for name in _FLAGS])
 _INT64_MIN = str(-(2**63))  # The one integer whose text has another key.
+
+
+def _widen(number: np.float32) -> float:
+    if abs(number) >= EXACT_FLOAT32S:  # It may be a rounded id.
+        raise NotPlain
+    return float(number)
+
+
+def _decode(value: bytes) -> str:
+    """Decode bytes that read as their text does: ASCII, with no blanks to trim."""
+    text = value.decode("ascii")
+    if text != text.strip(BLANKS):
+        raise NotPlain
+    return text
+
+
+def _write_decimal(number: Decimal) -> str:
+    text = str(number)
+    if not _PLAIN_DECIMAL.fullmatch(text):
+        raise NotPlain
+    return text
+
+
+_PLAIN_DECIMAL = re.compile(r"(?!-[0.]*$)-?\d{1,19}(\.\d{1,19})?")  # Arrow writes it so too.
+
+_PLAIN_TYPES: dict[type, Callable[[Any], str | float]] = {
+    **dict.fromkeys((int, bool, UUID, np.str_, np.bool_, np.int32, np.int64, np.uint64), str),
+    **dict.fromkeys((np.int8, np.int16, np.uint8, np.uint16, np.uint32), str),
+    **dict.fromkeys((float, np.float64), float),
+    np.float32: _widen,
+    bytes: _decode,
+    Decimal: _write_decimal,
+    type(None): lambda _: "",
+}
+"""The types that the fast path takes, each with a function for a value's text or float."""
 
 
 class RecordEncoder:
     """Encodes the columns `names`, with the fields and features that they have in `encoder`.
 
-    `tensors` are those that `encoder` was unpacked from.
+    It adds no joins and no crosses, since those may span other columns.
     """
 
-    def __init__(self, encoder: Encoder, tensors: dict[str, Array], names: Collection[str]) -> None:
+    def __init__(self, encoder: Encoder, names: Collection[str]) -> None:
         self._encoder = part = copy.copy(encoder)
         part.named = True  # A part of an array goes by its columns' numbers.
-        part.joins = part.crosses = None  # They span columns, so `InputEncoder` adds them.
+        part.joins = part.crosses = None
         part.columns = {name: column for name, column in encoder.columns.items() if name in names}
         self._optional = {name for name, column in part.columns.items() if column.is_optional}
-        self._fields = _describe_fields(encoder)[[name in names for name in encoder.field_columns]]
-        self._tables = self._fields, tensors["keys"], tensors["edges"]
-        self._places = self._fields[["number", "first_feature"]].tolist()
-        self._one_each = np.ones(len(self._fields), dtype=np.int64)
-        self._shifts = (self._fields["first_feature"] - part.starts[:-1]).astype(np.int32)
+        self._structs = encoder.plan.structs[[name in names for name in encoder.field_columns]]
+        flags = [attrgetter(*_FLAGS)(part.columns[name]) for name in part.field_columns]
+        self._tables = self._structs, np.array(flags, _FLAG_STRUCT)
+        self._places = self._structs[["number", "first_feature"]].tolist()
+        self._one_each = np.ones(len(self._structs), dtype=np.int64)
+        self._shifts = (self._structs["first_feature"] - part.starts[:-1]).astype(np.int32)
 
         # The columns whose cells must be split or parsed first, each with its place among the
         # columns and among the fields. The last comes first, so that a split moves no earlier cell.
-        self._compound: list[tuple[int, int, Column]] = []
+        self._compound: list[tuple[int, int, Column, Reader]] = []
         field = 0
         for place, column in enumerate(part.columns.values()):
-            if column.is_list or column.role == "time" or column.format:
-                self._compound.insert(0, (place, field, column))
+            if type(column.reader) is not Reader or column.format:
+                self._compound.insert(0, (place, field, column, column.reader))
             field += len(column.fields)
 
     def encode(self, record: Mapping[Any, Any], source: str) -> EncodedRow:
@@ -110,33 +137,27 @@ class RecordEncoder:
         table = Table.of(data, source)
         rows = self._encoder.transform(table).rows
         offsets, fields, features, values = rows.entries()
-        numbers = self._fields["number"].astype(np.int32)[fields]
+        numbers = self._structs["number"].astype(np.int32)[fields]
         features = features + self._shifts[fields]
         rows = Rows(features, values, offsets, numbers, longest=rows.max_entries)
         return Dataset(rows, source=table.source)
 
     def _encode_plain(self, record: Mapping[Any, Any]) -> EncodedRow:
-        """The fast path. A type that is not in `PLAIN_TYPES` leaves it by a KeyError."""
+        """The fast path. A type that is not in `_PLAIN_TYPES` leaves it by a KeyError."""
         # Give each item of a list, and each part of a time, a cell of its own.
         cells, n_cells = [record[name] for name in self._encoder.columns], self._one_each
         weighted: list[tuple[int, Column, Array]] = []  # with the values of their entries
-        for place, field, column in self._compound:
-            cell = cells[place]
-            if column.role == "time":
-                cells[place : place + 1] = split_time(cell, column)
-            elif column.role == "vector":
-                cells[place] = None
-                weighted.append((field, column, scale_vector(cell, column)))
-            elif column.is_list:
-                (items, weights), n_cells = split_list(cell, column), n_cells.copy()
-                cells[place : place + 1], n_cells[field] = items, len(items)
-                if weights is not None:
-                    weighted.append((field, column, weights))
-            elif column.format:
-                cells[place] = to_plain_number(cell, column.format)
+        for place, field, column, reader in self._compound:
+            items, weights = reader.parse_one(column, cells[place])
+            cells[place : place + 1] = items
+            if column.is_list:
+                n_cells = n_cells.copy()
+                n_cells[field] = len(items)
+            if weights is not None:
+                weighted.append((field, column, weights))
 
         # Pass them as one text and one array of floats.
-        cells = [cell if type(cell) is str else PLAIN_TYPES[type(cell)](cell) for cell in cells]
+        cells = [cell if type(cell) is str else _PLAIN_TYPES[type(cell)](cell) for cell in cells]
         floats = np.array([math.nan if type(cell) is str else cell for cell in cells])
         text = _END.join([cell if type(cell) is str else "" for cell in cells]) + _END
         if not text.isascii():
@@ -171,29 +192,13 @@ class RecordEncoder:
         return EncodedRow(ids[0], ids[1], values, len(values))
 
 
-def _describe_fields(encoder: Encoder) -> Array:
-    structs: list[tuple[Any, ...]] = []
-    first_feature = first_key = first_edge = 0
-    for column in encoder.columns.values():
-        for field in column.fields.values():
-            n_keys, n_edges = len(field.known), len(field.edges) + len(field.coarse_edges)
-            places = len(structs), first_feature, first_key, n_keys, first_edge, n_edges
-            flags = (getattr(column, name) for name in _FLAGS)
-            structs.append((*places, *get_struct_items(field), *flags))
-            first_feature += field.n_features
-            first_key += n_keys
-            first_edge += n_edges
-    return np.array(structs, dtype=_FIELD)
-
-
 @partial(compiled, _nrt=False)
 def _encode_cells(
     text: bytes,
     floats: Array,
     n_cells: Array,
     fields: Array,
-    all_keys: Array,
-    all_edges: Array,
+    all_flags: Array,
     ids: Array,
     values: Array,
 ) -> tuple[int, int]:
@@ -205,27 +210,22 @@ def _encode_cells(
     """
     cell = end = stop = n_unparsed = 0
     for place in range(len(fields)):
-        field, sum_of_keys = fields[place], np.uint64(0)
+        field, flags, sum_of_keys = fields[place], all_flags[place], np.uint64(0)
         for item in range(n_cells[place]):
             start, stop = stop, _skip_cell(text, stop)
             kind, key, number, spelling = _read_cell(
-                text, start, stop, floats[cell], field.as_written
+                text, start, stop, floats[cell], flags.as_written
             )
             if math.isnan(number) and kind >= Kind.DECIMAL.value:
                 ids[2, n_unparsed] = cell
                 n_unparsed += 1
-            wanted = spelling if field.verbatim else key
-            if field.keeps_whole and item == n_cells[place] - 1:
+            wanted = spelling if flags.verbatim else key
+            if flags.keeps_whole and item == n_cells[place] - 1:
                 wanted = mix(np.uint64(0), sum_of_keys)
-            slot = _find_slot(field, all_keys, all_edges, wanted, number)
-            if _may_be_refused(field, kind, number, slot, text, start, stop):
+            slot = find_slot(field, wanted, number)
+            if _may_be_refused(field, flags, kind, number, slot, text, start, stop):
                 return _NEEDS_ENCODER, 0
-            first_coarse = field.first_edge + field.n_bins - 1
-            coarse_edges = all_edges[first_coarse : field.first_edge + field.n_edges]
-            for _ in range(write_entries(field, coarse_edges, slot, number, ids[1], values, end)):
-                ids[0, end] = field.number
-                ids[1, end] += field.first_feature
-                end += 1
+            end = write_entries(field, slot, number, ids[0], ids[1], values, end)
             if n_cells[place] > 1:
                 values[end - 1] = n_cells[place] ** -0.5
             cell, sum_of_keys = cell + 1, sum_of_keys + key
@@ -253,34 +253,20 @@ def _read_cell(
 
 
 @inlined
-def _find_slot(field: Any, all_keys: Array, all_edges: Array, key: np.uint64, number: float) -> Any:
-    """Find a value's slot as `Field.encode` does, but by binary search."""
-    if field.hash_size:
-        return np.int64(key % np.uint64(field.hash_size))
-    place = search_key(all_keys[field.first_key : field.first_key + field.n_keys], key)
-    if place != ABSENT:
-        return 1 + field.n_bins + field.n_coarse_bins + place
-    if field.n_bins and takes_bin(field, number):
-        edges = all_edges[field.first_edge : field.first_edge + field.n_bins - 1]
-        return 1 + count_at_most(edges, number)
-    return RARE
-
-
-@inlined
 def _may_be_refused(
-    field: Any, kind: int, number: float, slot: int, text: bytes, start: int, stop: int
+    field: Any, flags: Any, kind: int, number: float, slot: int, text: bytes, start: int, stop: int
 ) -> Any:
-    """Whether a cell is among those that `Column.read` looks into."""
+    """Whether a cell is among those that `Reader.read` looks into."""
     is_float = kind == Kind.FLOAT.value or kind == Kind.DECIMAL.value
     is_integer = number == np.floor(number) and abs(number) < EXACT_FLOATS
     is_suspect = field.n_bins > 0 and kind == Kind.WORD.value and slot == RARE
-    if is_suspect and field.takes_words:  # It may be a formatted number only if it has a digit.
+    if is_suspect and flags.takes_words:  # It may be a formatted number only if it has a digit.
         is_suspect = False
         for place in range(start, stop):
             is_suspect |= _ZERO_BYTE <= text[place] <= _NINE_BYTE
     return (
-        (field.has_long_ids and is_float and abs(number) >= EXACT_FLOATS)
+        (flags.has_long_ids and is_float and abs(number) >= EXACT_FLOATS)
         or is_suspect
-        or (field.as_written and kind == Kind.FLOAT.value and not is_integer)
+        or (flags.as_written and kind == Kind.FLOAT.value and not is_integer)
         or (field.standardizes and math.isinf(number))
     )
