@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from threading import Lock
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import Collector, RowSource, allocate, collect
 from ffm_gpu.utils.arrays import Array, beside, move, on_gpu
 from ffm_gpu.utils.hashing import mix
+
+if TYPE_CHECKING:  # Encoded rows need no Arrow.
+    from ffm_gpu.data.distinct import RowIds
 
 _SAMPLE_ROWS = 2**18  # to judge the repeats on
 _SAMPLE_CELLS = 2**11  # of a column, to see how often two of them match
@@ -94,18 +97,20 @@ class CopyFinder:
         self._sample_rows = _draw_rows(n_rows)
         self._sample = np.zeros((n_columns, len(self._sample_rows)), dtype=np.uint64)
 
-    def add_column(self, column: int, keys: Array, may_hold_ids: bool) -> None:
-        if may_hold_ids and len(keys) == self.n_rows and _are_distinct(keys[:_SAMPLE_CELLS]):
-            self._first_keys[column] = keys
+    def add_column(self, column: int, keys: Array, ids: "RowIds", may_hold_ids: bool) -> None:
+        """Add a column whose rows have these `ids` among the `keys`."""
+        is_first = len(self._hashes) == self.n_rows
+        if may_hold_ids and is_first and _are_distinct(ids.spread(keys, slice(_SAMPLE_CELLS))):
+            self._first_keys[column] = ids.spread(keys)
+        terms = keys.view(np.int64) * self._multipliers[column]
         if column in self._first_keys:
-            self._apart[column] = keys.view(np.int64) * self._multipliers[column]
+            self._apart[column] = ids.spread(terms)
             return
-        self._sample[column] = keys[self._sample_rows]
-        for start in range(0, len(keys), _CACHED_ROWS):
-            rows = slice(start, start + _CACHED_ROWS)
-            terms = keys[rows].view(np.int64) * self._multipliers[column]
+        self._sample[column] = ids.spread(keys, self._sample_rows)
+        for start in range(0, len(self._hashes), _CACHED_ROWS):
+            own = ids.spread(terms, rows := slice(start, start + _CACHED_ROWS))
             with self._lock:
-                self._hashes[rows] += terms
+                self._hashes[rows] += own
 
     def finish(self, id_columns: Collection[int]) -> Copies | None:
         """Those of the `id_columns` that have a value for each row are left out."""

@@ -24,7 +24,7 @@ class RowIds(NamedTuple):
 
     def spread(self, items: Array, rows: slice | Array = _ALL) -> Array:
         """Give the item of each of these rows."""
-        return items[rows] if self.places is None else items.take(self.places[rows])
+        return items[rows] if self.places is None else items.take(self.places[rows], mode="clip")
 
     def count(self, mask: Array) -> int:
         """Count the rows whose item is in the mask."""

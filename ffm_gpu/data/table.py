@@ -200,12 +200,13 @@ class Table:
         """The rows of `mask`, which keep their numbers in messages."""
         if mask.all():
             return self
+        kept = self.take(np.flatnonzero(mask))
+        if 2 * kept.n_rows < len(mask):  # The origin holds whichever rows are fewer.
+            return kept
         dropped, origin = np.flatnonzero(~mask), self._trace()
-        if 2 * len(dropped) > len(mask):  # The origin holds whichever rows are fewer.
-            return self.take(np.flatnonzero(mask))
         kept_before = dropped - np.arange(len(dropped))
         return replace(
-            self.take(np.flatnonzero(mask)),
+            kept,
             origin=lambda row: origin(row + int(kept_before.searchsorted(row, side="right"))),
         )
 

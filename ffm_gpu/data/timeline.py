@@ -12,6 +12,7 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource, allocate
 from ffm_gpu.utils.arrays import Array, beside, move
 from ffm_gpu.utils.hashing import Purpose, derive_key, uniform
+from ffm_gpu.utils.threads import map_spans
 
 ROWS, NO_TIME = "rows", "none"
 """The values of the parameter `time` for rows that are in the order of time, and for no order."""
@@ -20,7 +21,6 @@ N_HEAD_ROWS = 2**14
 """How many of the first rows `are_ordered` needs."""
 
 _N_STEPS = 2**12  # of a timeline. The rows of one step count as simultaneous.
-_ROWS_AT_ONCE = 2**16
 _MOST_HELD_OUT = 0.5
 _MOST_FIELDS = 256  # Any further ones share their cells with these.
 _STANDARD_ERRORS = 5  # Shuffled rows pass for ordered less than once in 10,000 tables.
@@ -52,6 +52,7 @@ class Timeline:
         budget: Budget,
         column: str | None = None,
         is_guess: bool = False,
+        n_jobs: int | None = 1,
     ) -> "Timeline":
         """Place rows by their `times`, which are any rising numbers, or else by their order.
 
@@ -60,12 +61,15 @@ class Timeline:
         picks = np.arange(min(n_rows, _N_STEPS)) * n_rows // min(n_rows, _N_STEPS)
         steps = picks if times is None else np.sort(times[picks])
         positions = allocate(n_rows, np.float32, budget)
-        for rows in _cut(n_rows):
+
+        def place(rows: slice) -> None:
             numbers = np.arange(rows.start, rows.stop)
             own = numbers if times is None else times[rows]
             last = (steps.searchsorted(own, "right") - 1).clip(0)
             first = np.minimum(steps.searchsorted(own), last)
             positions[rows] = (first + (last + 1 - first) * numbers // n_rows) / len(steps)
+
+        map_spans(place, n_rows, n_jobs)
         boundaries = (np.unique(steps, return_index=True)[1] / len(steps)).astype(np.float32)
         return cls(positions, boundaries, budget, column, is_guess)
 
@@ -85,20 +89,18 @@ class Timeline:
             return None
         mask = allocate(len(self.positions), bool, self.budget)
         key = np.uint64(derive_key(seed, Purpose.HOLD_OUT))
-        for rows in _cut(len(mask)):
+
+        def mark(rows: slice) -> None:
             draws = uniform(key, np.arange(rows.start, rows.stop, dtype=np.uint64))
             mask[rows] = (self.positions[rows] >= cutoff) | (draws < random_share)
+
+        map_spans(mark, len(mask), n_jobs=1)
         description = f"the last {1 - cutoff:.0%} of the rows"
         if self.column:
             description = f"the latest {1 - cutoff:.0%} of the rows, by {self.column!r}"
         elif self.is_guess:
             description += f" and a random {random_share:.0%}"
         return HeldOut(mask, cutoff, description)
-
-
-def _cut(n_rows: int) -> Iterator[slice]:
-    for start in range(0, n_rows, _ROWS_AT_ONCE):
-        yield slice(start, min(start + _ROWS_AT_ONCE, n_rows))
 
 
 def number_blocks(data: RowSource, with_entries: bool = True) -> Iterator[tuple[Dataset, slice]]:
@@ -127,16 +129,19 @@ def are_ordered(blocks: Iterable[Dataset]) -> bool:
         if block.labels is None or n_rows == N_HEAD_ROWS:
             break
         head = block.rows.between(0, N_HEAD_ROWS - n_rows).moved(np)
-        offsets, fields, features, _ = head.entries()
-        own = np.full((min(block.n_fields, _MOST_FIELDS), len(head)), PADDING, features.dtype)
-        own[fields % _MOST_FIELDS, np.arange(len(head)).repeat(np.diff(offsets))] = features
+        own = head.features
+        if not head.is_grid or own.shape[1] > _MOST_FIELDS:
+            offsets, fields, features, _ = head.entries()
+            own = np.full((len(head), min(block.n_fields, _MOST_FIELDS)), PADDING, features.dtype)
+            own[np.arange(len(head)).repeat(np.diff(offsets)), fields % _MOST_FIELDS] = features
         cells.append(own)
         labels.append(move(block.labels[: len(head)], np))
         n_rows += len(head)
     changes = np.diff(np.concatenate(labels)) if labels else np.empty(0)
     if (changes >= 0).all() or (changes <= 0).all():
         return False
-    grid = np.hstack([own[: min(map(len, cells))] for own in cells])
-    shuffled = grid[:, np.random.default_rng(0).permutation(n_rows)]
-    near, far = ((each[:, 1:] == each[:, :-1]).sum(axis=1) for each in (grid, shuffled))
+    width = min(own.shape[1] for own in cells)
+    grid = np.vstack([own[:, :width] for own in cells])
+    shuffled = grid[np.random.default_rng(0).permutation(n_rows)]
+    near, far = ((each[1:] == each[:-1]).sum(axis=0) for each in (grid, shuffled))
     return bool((near - far > _STANDARD_ERRORS * np.sqrt(near + far)).any())

@@ -53,7 +53,7 @@ class ValueCounts:
         """The counts, and the first cell of each. `labels` has one for each row."""
         firsts, groups = group(values.verbatim().keys, len(values))
         counts = np.bincount(groups, values.ids.counts).astype(np.float64)
-        sums = np.zeros(len(firsts))
+        sums: Array = np.zeros(len(firsts))
         if labels is not None and not np.isnan(values.numbers).all():  # Only numbers need them.
             sums = np.bincount(groups, values.ids.add_up(labels))
         distinct = values.take(firsts)

@@ -6,7 +6,10 @@ need it for ids that begin. So training rows are encoded again as of their own t
 them as of an earlier one, as a model that has been in use for a while would see them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from ffm_gpu.encoding.fields import RARE
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, uniform
 from ffm_gpu.utils.jit import compiled
+from ffm_gpu.utils.threads import count_threads, map_in_threads, map_spans
 
 # This share of the rows is seen as of an earlier time, by up to this share of the log. They teach
 # new values' own features nothing, so more of them cost more than they bring. Joins are seen so in
@@ -41,6 +45,7 @@ class NewValues:
     rare_features: Array
     first_join: int  # the first feature of the joins
     needs_earlier_rows: bool  # A value's first rows are too few for a feature.
+    n_jobs: int | None
     longest_lag: float = _LONGEST_LAG
 
     @classmethod
@@ -49,7 +54,12 @@ class NewValues:
         n_earlier = min(max(1, min_count - 1), _MOST_EARLIER_ROWS)
         earliest = np.full((encoder.n_features, n_earlier), np.inf, dtype=np.float32)
         for block, rows in number_blocks(data):
-            _note_earliest(earliest, *_list_features(block), positions[rows])
+            # No two columns of a grid share a feature, so threads may take some each.
+            width = block.rows.max_entries
+            n_parts = min(width, count_threads(encoder.n_jobs)) if block.rows.is_grid else 1
+            parts = pairwise(width * part // n_parts for part in range(n_parts + 1))
+            note = partial(_note_earliest, earliest, *_list_features(block), positions[rows])
+            map_in_threads(note, parts, len(block), encoder.n_jobs)
         known_since, starts = earliest[:, -1].copy(), encoder.starts
         fallbacks = np.arange(encoder.n_features, dtype=np.int32)
         rare_features = (starts[:-1] + RARE).repeat(np.diff(starts)).astype(np.int32)
@@ -67,7 +77,8 @@ class NewValues:
                 bins = slice(RARE + 1, field.n_bins + 1)
                 known_since[own][bins] = in_range_since[own][bins]
         first_join = int(starts[len(encoder.field_columns)])
-        return cls(known_since, fallbacks, in_range_since, rare_features, first_join, min_count > 1)
+        tables = known_since, fallbacks, in_range_since, rare_features
+        return cls(*tables, first_join, min_count > 1, encoder.n_jobs)
 
     def for_update(self, encoder: Encoder, data: RowSource, min_count: int) -> "NewValues":
         """Take as known all values that had rows enough before these. No row lags in an update."""
@@ -81,26 +92,38 @@ class NewValues:
         self, block: Dataset, positions: Array, first_row: int, seed: int
     ) -> Dataset:
         """Give the rows as of their own time, or of a random earlier one."""
-        own = positions if self.needs_earlier_rows else np.full(len(block), np.inf)
-        if not self.longest_lag:
-            return self.hide(block, own)
-        numbers = np.arange(first_row, first_row + len(block), dtype=np.uint64)
-        lags, draws = (
-            uniform(np.uint64(derive_key(seed, Purpose.LAG, index)), numbers) for index in range(2)
-        )
-        earlier = positions - np.float32(self.longest_lag) * lags
-        is_lagging = (draws < _LAGGING_SHARE) & (earlier >= 0)
-        return self.hide(block, np.where(is_lagging, earlier, own), earlier)
+        keys = [np.uint64(derive_key(seed, Purpose.LAG, index)) for index in range(2)]
 
-    def hide(self, block: Dataset, cutoffs: Array, join_cutoffs: Array | None = None) -> Dataset:
+        def find_cutoffs(rows: slice) -> tuple[Array, Array]:
+            now = positions[rows]
+            own = now if self.needs_earlier_rows else np.full(len(now), np.inf)
+            if not self.longest_lag:
+                return own, own
+            numbers = np.arange(first_row + rows.start, first_row + rows.stop, dtype=np.uint64)
+            lags, draws = (uniform(key, numbers) for key in keys)
+            earlier = now - np.float32(self.longest_lag) * lags
+            return np.where((draws < _LAGGING_SHARE) & (earlier >= 0), earlier, own), earlier
+
+        return self._hide(block, find_cutoffs)
+
+    def hide(self, block: Dataset, cutoffs: Array) -> Dataset:
         """Give each row with only those values known that were so before its cutoff."""
-        by_row = np.stack([cutoffs, cutoffs if join_cutoffs is None else join_cutoffs], axis=1)
+        return self._hide(block, lambda rows: (cutoffs[rows], cutoffs[rows]))
+
+    def _hide(
+        self, block: Dataset, find_cutoffs: Callable[[slice], tuple[Array, Array]]
+    ) -> Dataset:
+        """`find_cutoffs` gives those of some rows, for their columns and for their joins."""
         tables = self.known_since, self.fallbacks, self.in_range_since, self.rare_features
-        features = _hide(
-            *_list_features(block), by_row.astype(np.float32), self.first_join, *tables
-        )
-        shape = block.rows.features.shape
-        return replace(block, rows=replace(block.rows, features=features.reshape(shape)))
+        (offsets, features), shape = _list_features(block), block.rows.features.shape
+        seen = np.empty_like(features)
+
+        def hide_span(rows: slice) -> None:
+            cutoffs = np.array(find_cutoffs(rows), dtype=np.float32)
+            _hide(offsets[rows.start :], features, seen, cutoffs, self.first_join, *tables)
+
+        map_spans(hide_span, len(block), self.n_jobs)
+        return replace(block, rows=replace(block.rows, features=seen.reshape(shape)))
 
 
 def _find_range(places: Array, known_since: Array) -> Array:
@@ -124,13 +147,15 @@ def _list_features(block: Dataset) -> tuple[Array, Array]:
 
 
 @compiled
-def _note_earliest(earliest: Array, offsets: Array, features: Array, positions: Array) -> None:
-    """Keep each feature's lowest positions, rising, in its row of `earliest`."""
+def _note_earliest(
+    earliest: Array, offsets: Array, features: Array, positions: Array, part: tuple[int, int]
+) -> None:
+    """Keep each feature's lowest positions, rising, from this `part` of each row's entries."""
     last = earliest.shape[1] - 1
     for row, position in enumerate(positions):
-        for entry in range(offsets[row], offsets[row + 1]):
-            feature, place = features[entry], last
-            if position < earliest[feature, last]:
+        for entry in range(offsets[row] + part[0], min(offsets[row] + part[1], offsets[row + 1])):
+            feature, place = np.uint32(features[np.uint64(entry)]), last
+            if position < earliest[feature, np.uint32(last)]:
                 while place and position < earliest[feature, place - 1]:
                     earliest[feature, place] = earliest[feature, place - 1]
                     place -= 1
@@ -141,21 +166,20 @@ def _note_earliest(earliest: Array, offsets: Array, features: Array, positions: 
 def _hide(
     offsets: Array,
     features: Array,
+    seen: Array,
     cutoffs: Array,
     first_join: int,
     known_since: Array,
     fallbacks: Array,
     in_range_since: Array,
     rare_features: Array,
-) -> Array:
-    """`cutoffs` has one column for the features of the columns, and one for those of the joins."""
-    seen = np.empty_like(features)
-    for row in range(len(cutoffs)):
-        for entry in range(offsets[row], offsets[row + 1]):
-            feature = features[entry]
-            cutoff = cutoffs[row, int(feature >= first_join)]
+) -> None:
+    """Write to `seen` the features of some rows as of their `cutoffs`."""
+    for row in range(cutoffs.shape[1]):
+        of_columns, of_joins = cutoffs[0, row], cutoffs[1, row]
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            seen[entry] = feature = np.uint32(features[entry])
+            cutoff = of_joins if feature >= first_join else of_columns
             if known_since[feature] >= cutoff:
                 is_outside = in_range_since[feature] >= cutoff
-                feature = rare_features[feature] if is_outside else fallbacks[feature]
-            seen[entry] = feature
-    return seen
+                seen[entry] = rare_features[feature] if is_outside else fallbacks[feature]

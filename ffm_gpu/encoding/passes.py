@@ -42,11 +42,19 @@ class TableBlock(NamedTuple):
         return cls(table, data.labels, data.weights, data.with_offset(offset).offset)
 
     def select(self, mask: Array) -> "TableBlock":
+        return self._with(Table.of(self.table).select(mask), mask)
+
+    def head(self, n_rows: int) -> "TableBlock":
+        if self.table.n_rows <= n_rows:
+            return self
+        return self._with(self.table.take(np.arange(n_rows)), slice(n_rows))
+
+    def _with(self, table: Table, rows: Array | slice) -> "TableBlock":
         given = {"labels": self.labels, "weights": self.weights, "offset": self.offset}
         kept: dict[str, Any] = {
-            name: array[mask] for name, array in given.items() if array is not None
+            name: array[rows] for name, array in given.items() if array is not None
         }
-        return self._replace(table=Table.of(self.table).select(mask), **kept)
+        return self._replace(table=table, **kept)
 
     def to_dataset(self, rows: Rows, source: str = "data") -> Dataset:
         """Make a `Dataset` of the `rows` that the table was encoded as."""
@@ -152,7 +160,7 @@ def _add_block(
     number, fitter = column
     keys, ids = fitter.add(table, labels)
     if finder:
-        finder.add_column(number, ids.spread(keys), fitter.column.role in _ID_ROLES)
+        finder.add_column(number, keys, ids, fitter.column.role in _ID_ROLES)
     if field_fitter:
         fitter.finish(field_fitter, spill)
 

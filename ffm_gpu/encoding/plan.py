@@ -29,14 +29,14 @@ from ffm_gpu.encoding.fields import (
 )
 from ffm_gpu.encoding.joins import MAX_PARTS, Joins, hash_join, list_first_features
 from ffm_gpu.encoding.values import mix
+from ffm_gpu.utils import threads
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled, inlined
-from ffm_gpu.utils.threads import map_in_threads
 
 Entries = tuple[Array, Array, Array, Array]
 """Rows as offsets, fields, features and values. A grid has no fields, and may have no values."""
 
-_SPAN_ROWS = 50_000  # So many rows' arrays stay in the cache, and bound the working memory.
+_TILE_ROWS = 128  # of a grid, which are written a field at a time
 _FIRST_JOIN_STREAM = 2**62  # of masking's random numbers, beyond those of any column
 _TO_BIN, _TO_RARE = 1, 2  # what a mask does to a cell
 _SLOT_TYPES = {
@@ -92,10 +92,10 @@ class Plan:
         def read_distinct(name: str) -> list[Slots] | Distinct:
             """Read a column whole, unless it has many cells, which then wait for their span."""
             distinct = table.distinct(name)
-            is_long = distinct.ids.places is None and n_rows > _SPAN_ROWS
+            is_long = distinct.ids.places is None and n_rows > threads.SPAN_ROWS
             return distinct if is_long else read(name, distinct)
 
-        by_column = map_in_threads(read_distinct, names, n_rows, n_jobs) if n_rows else []
+        by_column = threads.map_in_threads(read_distinct, names, n_rows, n_jobs) if n_rows else []
         is_grid = not (n_rows and any(column.is_multi_valued for column in columns))
         has_values = any(column.has_entry_values for column in columns)
         results = [
@@ -103,10 +103,9 @@ class Plan:
             for _ in range(2 if masking and self._joined else 1)
         ]
 
-        def encode_span(start: int) -> Array:
-            span = slice(start, min(start + _SPAN_ROWS, n_rows))
+        def encode_span(span: slice) -> Array:
             parts = [
-                read(name, own._replace(cells=own.cells[span]), start)
+                read(name, own._replace(cells=own.cells[span]), span.start)
                 if isinstance(own, Distinct)
                 else [each.between(span) for each in own]
                 for name, own in zip(names, by_column, strict=True)
@@ -114,22 +113,22 @@ class Plan:
             slots = list(chain(*parts))
             sizes, masks = [each.count_values() for each in slots], _NO_MASKS
             if masking:
-                first = (masking.n_earlier + start) * len(names)
+                first = (masking.n_earlier + span.start) * len(names)
                 streams = [first + number for number, part in enumerate(parts) for _ in part]
                 masks = _draw_masks(self._fields, sizes, streams, masking)
             for result, own_masks in zip(results, (masks, _NO_MASKS), strict=False):
                 result.write(span, slots, sizes, own_masks)
             return np.array([[each.n_rare for each in slots], sizes]).T
 
-        counts = map_in_threads(encode_span, range(0, n_rows, _SPAN_ROWS), n_rows, n_jobs)
-        rows, *unmasked = (result.finish() for result in results)
-        rows = self.add_combinations(rows, *unmasked, masking=masking, n_jobs=n_jobs)
+        counts = threads.map_spans(encode_span, n_rows, n_jobs)
+        finished = [result.finish() for result in results]
+        rows = self.add_combinations(finished[0], finished[-1], masking, n_jobs)
         return rows, sum(counts, np.zeros((len(self._fields), 2)))
 
     def add_combinations(
         self,
         rows: Rows,
-        unmasked: Rows | None = None,
+        unmasked: Rows,
         masking: Masking | None = None,
         n_jobs: int | None = None,
     ) -> Rows:
@@ -141,7 +140,7 @@ class Plan:
             return rows
         n_rows, n_fields, n_joins = len(rows), len(self._fields), len(self._joined)
         firsts, masks = _NO_FIRSTS, _NO_MASKS
-        if n_joins and unmasked is not None and unmasked is not rows:
+        if n_joins and unmasked is not rows:
             firsts = list_first_features(unmasked, n_fields)
         if n_joins and masking:
             first = _FIRST_JOIN_STREAM + masking.n_earlier * n_joins
@@ -152,13 +151,13 @@ class Plan:
         is_plain = is_grid and rows.values is None and all(f.entry_value == 1 for f in self._joined)
         offsets, fields, features, values = added = self._allocate(given, is_grid, is_plain)
 
-        def append_span(start: int) -> None:
-            span, context = (start, min(start + _SPAN_ROWS, n_rows)), (self._no_context,) * 2
-            _append_combinations(*span, given, added, *context, firsts, masks, *self._combinations)
+        def append_span(span: slice) -> None:
+            tables = self._no_context, self._no_context, firsts, masks, *self._combinations
+            _append_combinations(span.start, span.stop, given, added, *tables)
 
-        map_in_threads(append_span, range(0, n_rows, _SPAN_ROWS), n_rows, n_jobs)
+        threads.map_spans(append_span, n_rows, n_jobs)
         if not is_grid:
-            return Rows(features, values, offsets, fields, longest=0).with_longest()
+            return Rows(features, values, offsets, fields).with_longest()
         shape = n_rows, n_fields + n_joins
         return Rows(features.reshape(shape), None if is_plain else values.reshape(shape))
 
@@ -223,7 +222,8 @@ class _Result:
         n_rows, first_mask, kept, addresses = span.stop - span.start, 0, [], []
         for own, size in zip(slots, sizes, strict=True):
             for array, kind in zip(own, _SLOT_TYPES.values(), strict=False):
-                kept.append(array if array is None else np.ascontiguousarray(array, kind))
+                if array is not None:
+                    kept.append(np.ascontiguousarray(array, kind))
                 addresses.append(0 if array is None else kept[-1].ctypes.data)
             addresses.append(first_mask)
             first_mask += size
@@ -284,32 +284,47 @@ def _write_rows(
     values: Array,
 ) -> int:
     """Write the entries of some rows, and count them. `inputs` has each field's `Slots`."""
-    end = 0
-    for row in range(len(lengths)):
-        start = end
-        for place in range(len(structs)):
-            field, own = structs[np.uint64(place)], inputs[np.uint64(place)]
-            first = np.int64(_load(own.places, row, np.int32)) if own.places else row
-            last = first + 1
-            if own.bounds:
-                first, last = _load(own.bounds, first, np.int64), _load(own.bounds, last, np.int64)
-            for value in range(first, last):
-                slot, mask = np.int64(_load(own.slots, value, np.int32)), 0
-                if len(masks):
-                    mask = masks[np.uint64(own.first_mask)]
-                    own.first_mask += 1
-                if not (mask or len(values)):  # Most large tables need no more.
-                    features[np.uint64(end)] = field.first_feature + slot
-                    end += 1
+    n_rows, n_fields, is_grid, end = len(lengths), len(structs), len(fields) == 0, 0
+    step = _TILE_ROWS if is_grid else 1
+    for start in range(0, n_rows, step):
+        stop, earlier = min(start + step, n_rows), end
+        for place in range(n_fields):
+            field, own = structs[place], inputs[place]
+            if not len(values):  # Most large tables are such, and only masked cells need more.
+                _copy_slots(own, field.first_feature, start, stop, features[place:], n_fields)
+                if not len(masks):
                     continue
-                number = _load(own.numbers, value, np.float64) if field.n_bins else np.nan
-                if mask:
-                    slot = find_fallback(field, number) if mask == _TO_BIN else RARE
-                end = write_entries(field, slot, number, fields, features, values, end)
-                if own.weights:
-                    values[end - 1] = _load(own.weights, value, np.float32)
-        lengths[row] = end - start
+            for row in range(start, stop):
+                if not (len(values) or masks[np.uint64(own.first_mask + row)]):
+                    continue
+                end = row * n_fields + place if is_grid else end
+                first = np.int64(_load(own.places, row, np.int32)) if own.places else row
+                last = first + 1
+                if own.bounds:
+                    first, last = (
+                        _load(own.bounds, first, np.int64),
+                        _load(own.bounds, last, np.int64),
+                    )
+                for value in range(first, last):
+                    slot = _load(own.slots, value, np.int32)
+                    number = _load(own.numbers, value, np.float64) if field.n_bins else np.nan
+                    mask = masks[own.first_mask + row + value - first] if len(masks) else 0
+                    if mask:
+                        slot = find_fallback(field, number) if mask == _TO_BIN else RARE
+                    end = write_entries(field, slot, number, fields, features, values, end)
+                    if own.weights:
+                        values[end - 1] = _load(own.weights, value, np.float32)
+                own.first_mask += last - first - 1
+        lengths[start] = end - earlier
     return end
+
+
+@inlined
+def _copy_slots(own: Any, first_feature: int, start: int, stop: int, out: Array, step: int) -> None:
+    slots, places = own.slots, own.places
+    for row in range(start, stop):
+        value = np.int64(_load(places, row, np.int32)) if places else row
+        out[np.uint64(row * step)] = first_feature + _load(slots, value, np.int32)
 
 
 @compiled

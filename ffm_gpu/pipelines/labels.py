@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -61,26 +61,28 @@ class Labels:
 
     def read(self, classes: Classes | None) -> Array:
         """Give each row's target, its share of the positive class, or its number among several."""
-        with self.table.blame(self.name):
-            cells, values = self._read()
-            if classes is None:
-                _refuse_missing(cells, values)
-                numbers = self._read_numbers(cells, values)
-                if (faulty := ~np.isfinite(numbers)).any():
-                    raise CellError.at(cells, first(faulty), "use a finite number, such as 12.5")
-                return numbers
-            if set(classes) == {0, 1}:
-                values = self._read_shares(cells, values)
-                if _are_shares(values.numbers):
-                    return values.numbers if classes[1] == 1 else 1 - values.numbers
-            numbers = _number_classes(cells, values, classes)
-            if (is_unknown := numbers < 0).any():
-                _refuse_missing(cells, values, is_unknown)
-                remedy = f"use one of the model's classes, {list_names(classes)}"
-                if len(classes) == 2:
-                    remedy = f"use {classes[0]!r} or {classes[1]!r}, as in training"
-                raise CellError.at(cells, first(is_unknown), remedy)
-            return numbers.astype(np.float64)
+        with self._reading() as (cells, values):
+            return values.ids.spread(self._number_cells(cells, values, classes))
+
+    def _number_cells(self, cells: pa.Array, values: Values, classes: Classes | None) -> Array:
+        if classes is None:
+            _refuse_missing(cells, values)
+            numbers = self._read_numbers(cells, values)
+            if (faulty := ~np.isfinite(numbers)).any():
+                raise CellError.at(cells, first(faulty), "use a finite number, such as 12.5")
+            return numbers
+        if set(classes) == {0, 1}:
+            values = self._read_shares(cells, values)
+            if _are_shares(values.numbers):
+                return values.numbers if classes[1] == 1 else 1 - values.numbers
+        numbers = _number_classes(cells, values, classes)
+        if (is_unknown := numbers < 0).any():
+            _refuse_missing(cells, values, is_unknown)
+            remedy = f"use one of the model's classes, {list_names(classes)}"
+            if len(classes) == 2:
+                remedy = f"use {classes[0]!r} or {classes[1]!r}, as in training"
+            raise CellError.at(cells, first(is_unknown), remedy)
+        return numbers.astype(np.float64)
 
     def read_for(self, classes: Classes | None, loss: Loss) -> Array:
         """`read`, and check the labels while an error can still name their row in a file."""
@@ -94,30 +96,31 @@ class Labels:
 
     def read_weights(self) -> Array:
         """Give the column as sample weights."""
-        with self.table.blame(self.name):
-            cells = arrow.whole(self.table.cells(self.name))
-            weights = self._read_numbers(cells, Values.of(cells))
+        with self._reading() as (cells, values):
+            weights = self._read_numbers(cells, values)
             if (faulty := ~((weights >= 0) & (weights < np.inf))).any():
                 raise CellError.at(cells, first(faulty), "use a finite weight of 0 or more")
-            return weights
+            return values.ids.spread(weights)
 
     def read_unknown_classes(self) -> tuple[pa.Array, Values]:
-        """Give the cells, and values whose keys tell the classes apart.
+        """Give the distinct cells, and values whose keys tell the classes apart.
 
         A text file has no types, so its cells count by value. Text in any other table is a name.
         """
-        with self.table.blame(self.name):
-            cells, values = self._read()
+        with self._reading() as (cells, values):
             read = self._read_shares if self.table.is_text else _as_names
-            values = read(cells, values)
+            values = read(cells, values).with_ids(values.ids)
             _refuse_missing(cells, values)
             return cells, values
 
-    def _read(self) -> tuple[pa.Array, Values]:
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[pa.Array, Values]]:
+        """Give the distinct cells and their values, and add the row to an error about one."""
         if self.table.n_rows == 0:
             raise DataError(f"{self.table.source} has no rows; pass at least one.")
-        cells = arrow.whole(self.table.cells(self.name))
-        return cells, Values.of(cells)
+        cells, ids, _ = self.table.distinct(self.name)
+        with self.table.blame(self.name, ids.find_row):
+            yield cells, Values.of(cells).with_ids(ids)
 
     def _read_numbers(self, cells: pa.Array, values: Values) -> Array:
         """Give the cells' numbers, also those such as 1,234.5 or 15%, and NaN for any others."""
@@ -145,7 +148,7 @@ def _find_style(cells: pa.Array, values: Values) -> str | None:
     """Find the style of the numbers that are not plain, if any cell shows its decimal mark."""
     if not (is_word := values.are(Kind.WORD)).any():
         return None
-    n_point, n_comma = (int((find_numbers(cells, s) & is_word).sum()) for s in (POINT, COMMA))
+    n_point, n_comma = (values.ids.count(find_numbers(cells, s) & is_word) for s in (POINT, COMMA))
     if n_point != n_comma:
         return POINT if n_point > n_comma else COMMA
     is_unclear = arrow.match(cells, "[.,]") & is_word & find_numbers(cells, POINT)
@@ -230,20 +233,23 @@ class ClassFinder:
         self._are_shares &= bool(are_shares.all())
         self._has_fractions |= bool(((numbers > 0) & (numbers < 1)).any())
         (firsts, groups), table = group(keys, MAX_CLASSES), labels.table.without(labels.name)
-        for row, count in zip(firsts.tolist(), np.bincount(groups).tolist(), strict=True):
-            if (key := int(keys[row])) not in self._seen and len(self._seen) <= MAX_CLASSES:
-                self._seen[key] = _FirstRow(cells[row].as_py(), float(numbers[row]), row, table)
+        ids = values.ids
+        counts = np.bincount(groups, None if ids.counts is None else ids.counts[: len(groups)])
+        for cell, count in zip(firsts.tolist(), counts.astype(int).tolist(), strict=True):
+            if (key := int(keys[cell])) not in self._seen and len(self._seen) <= MAX_CLASSES:
+                row = ids.find_row(cell)
+                self._seen[key] = _FirstRow(cells[cell].as_py(), float(numbers[cell]), row, table)
                 if str(self._seen[key].cell).strip() == self._name and _is_header(rows, row):
                     remedy = "again, the column's own name; delete the repeated header"
                     self._refuse(self._seen[key], remedy)
             self._counts[key] += count if key in self._seen else 0
         if self._are_shares:
-            return numbers
+            return ids.spread(numbers)
         if self.has_several:
             self._check_several()
         places = {key: place for place, key in enumerate(self._seen)}
         own_places = np.array([places[key] for key in keys[firsts].tolist()])
-        return np.where(are_shares, numbers, 2.0 + own_places[groups])
+        return ids.spread(np.where(are_shares, numbers, 2.0 + own_places[groups]))
 
     def _check_several(self) -> None:
         # A row of units comes first, and is to blame though its label is not the third.

@@ -205,6 +205,8 @@ class TableRows:
             rows = self.n_rows, self._read_originals, self._read_valid
             self._order = TableOrder.find(params.time_name, self.encoder, *rows, budget)
             self._finish_encoder(self.encoder)
+        if self._order:
+            self._order.n_jobs = self.encoder.n_jobs
 
     def draw_sample(self, device: str) -> Sample:
         rows = self.n_rows, self._read_in_order, self._read_valid, self.get_timeline
@@ -314,6 +316,7 @@ class TableOrder:
     time: EventTime | None = None
     is_guess: bool = False
     passing: Sequence[str] = ()  # the fields that cannot apply to later rows
+    n_jobs: int | None = 1
     _timeline: Timeline | None = field(default=None, init=False)
 
     @classmethod
@@ -362,12 +365,16 @@ class TableOrder:
             own = times[start : (start := start + block.table.n_rows)]
             own[:] = self.time.read(block.table)[: len(own)]  # The encoder refuses further rows.
             yield block
-        self._timeline = Timeline.of(self.n_rows, times, self.budget, self.time.name)
+        self._timeline = Timeline.of(
+            self.n_rows, times, self.budget, self.time.name, n_jobs=self.n_jobs
+        )
 
     def get_timeline(self) -> Timeline:
         """Give each row's place in time. Call it after a pass through `note_times`."""
         if self.time is None and self._timeline is None:
-            self._timeline = Timeline.of(self.n_rows, None, self.budget, is_guess=self.is_guess)
+            self._timeline = Timeline.of(
+                self.n_rows, None, self.budget, is_guess=self.is_guess, n_jobs=self.n_jobs
+            )
         assert self._timeline is not None
         return self._timeline
 
@@ -383,7 +390,7 @@ def _read_head(encoder: Encoder, read_blocks: ReadBlocks) -> list[TableBlock]:
     head, n_left = [], N_HEAD_ROWS
     for block in read_blocks():
         table = encoder.match(block.table)
-        head.append(block._replace(table=table).select(np.arange(table.n_rows) < n_left))
+        head.append(block._replace(table=table).head(n_left))
         if (n_left := n_left - table.n_rows) <= 0:
             break
     return head

@@ -14,6 +14,9 @@ from ffm_gpu.utils.limits import count_cpus
 T = TypeVar("T")
 U = TypeVar("U")
 
+SPAN_ROWS = 50_000
+"""So many rows' arrays stay in the cache, and bound the working memory."""
+
 _MAX_POOL_SIZE = 1024  # The pool starts a thread only when none is idle.
 _MIN_ROWS_FOR_THREADS = 2**14
 
@@ -58,6 +61,12 @@ def map_in_threads(
         return list(map(task, items))
     with ThreadPoolExecutor(n_threads) as pool:
         return list(pool.map(task, items))
+
+
+def map_spans(task: Callable[[slice], U], n_rows: int, n_jobs: int | None) -> list[U]:
+    """`map_in_threads` on spans of rows. They are the same for any `n_jobs`."""
+    spans = (slice(start, min(start + SPAN_ROWS, n_rows)) for start in range(0, n_rows, SPAN_ROWS))
+    return map_in_threads(task, spans, n_rows, n_jobs if n_rows > SPAN_ROWS else 1)
 
 
 def map_ahead(

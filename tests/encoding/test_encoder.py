@@ -69,7 +69,7 @@ def test_arrays_match_by_position():
 @pytest.mark.parametrize("roles", [{"price": "value"}, {"site": "list"}])
 def test_blocks_and_threads_do_not_change_the_rows(roles, monkeypatch):
     expected = Encoder(roles).fit(FRAME).transform(FRAME).to_rows()
-    monkeypatch.setattr("ffm_gpu.encoding.plan._SPAN_ROWS", 70)
+    monkeypatch.setattr("ffm_gpu.utils.threads.SPAN_ROWS", 70)
     monkeypatch.setattr("ffm_gpu.utils.threads._MIN_ROWS_FOR_THREADS", 1)
     encoder = Encoder(roles, n_jobs=3).fit(FRAME)
     assert encoder.transform(FRAME).to_rows() == expected
