@@ -1,7 +1,7 @@
-"""An estimator's parameters and their defaults. `FFMClassifier` documents them."""
+"""The estimators' parameters, their defaults and their checks. Each estimator documents its own."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from ffm_gpu.params import (
     Settings,
     Stopping,
     check_integer,
+    check_number,
     check_sampling_rate,
     is_auto,
 )
@@ -36,6 +37,7 @@ _REVISABLE_SETTINGS = (
 )
 _FIXED_SETTINGS = ("n_factors", "optimizer", "normalize", "linear", "field_aware")
 _UNSAVED_PARAMS = ("fields", "callbacks", *DEVICE_PARAMS)
+_MOST_RECENCY = 20
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -87,9 +89,39 @@ class RegressorParams(CommonParams):
     tweedie_power: float = Settings.tweedie_power
 
 
+@dataclass(eq=False, repr=False)
+class RecommenderParams:
+    user: str = "user_id"
+    item: str = "item_id"
+    _: KW_ONLY
+    time: str | None = None
+    weight: str | None = None
+    roles: Mapping[str, str] | None = None
+    n_factors: int | Literal["auto"] = "auto"
+    l2: float | Literal["auto"] = "auto"
+    learning_rate_scale: float | Literal["auto"] = "auto"
+    recency: float | Literal["auto"] = "auto"
+    batch_size: int | Literal["auto"] = "auto"
+    n_epochs: int | None = None
+    max_epochs: int = Stopping.max_epochs
+    patience: int = 3
+    held_out: float = 0.2
+    search: bool | int | Literal["auto"] = True
+    device: str = "auto"
+    n_jobs: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = False
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
-class Params(ClassifierParams, RegressorParams):
+class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ignore[misc]
     """The parameters of one fit, apart from any estimator."""
+
+    @classmethod
+    def of_estimator(cls, estimator: Any) -> "Params":
+        """Check an estimator's parameters, without any that a user's subclass adds."""
+        values = ((each, getattr(estimator, each.name)) for each in fields(estimator))
+        return cls.of({each.name: each.default if v is None else v for each, v in values})
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Params":
@@ -108,9 +140,24 @@ class Params(ClassifierParams, RegressorParams):
             params.search = bool(params.search)
         if isinstance(params.random_state, np.random.RandomState):
             params.random_state = params.random_state.randint(2**31 - 1)
+        if not isinstance(params.roles, Mapping | None):
+            raise SettingError(
+                f"roles is {params.roles!r:.60}; pass a dict such as {{'zip': 'hash'}}."
+            )
+        params._check_recommender()
         return params
 
-    def pick(self, names: Sequence[str]) -> dict[str, Any]:
+    def _check_recommender(self) -> None:
+        for name, column in self.pick(["user", "item", "weight"]).items():
+            if column is not None:  # An array's columns go by their numbers.
+                setattr(self, name, str(column).strip())
+        if self.user == self.item:
+            raise SettingError(f"user and item are both {self.user!r}; name two columns.")
+        recency = 0 if is_auto(self.recency) else self.recency
+        if check_number("recency", recency, zero_allowed=True) > _MOST_RECENCY:
+            raise SettingError(f"recency is {recency!r}; use at most {_MOST_RECENCY}.")
+
+    def pick(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
     def list_searchable(self, has_encoder: bool) -> list[str]:
@@ -151,6 +198,11 @@ class Params(ClassifierParams, RegressorParams):
         return str(self.time).strip()
 
     @property
+    def named_roles(self) -> dict[str, str]:
+        """`roles`, with each column's name as text."""
+        return {str(name).strip(): role for name, role in (self.roles or {}).items()}
+
+    @property
     def n_trials(self) -> int | None:
         """The count of trials that `search` allows, or None if it is left to the budget."""
         return None if self.search == "auto" or self.search is True else self.search
@@ -173,16 +225,13 @@ class Params(ClassifierParams, RegressorParams):
         """
         for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "loss", "tweedie_power"):
             value, old_value = getattr(self, name), getattr(earlier, name)
-            if name == "roles" and isinstance(value, Mapping | None):
+            if name == "roles":
                 value, old_value = (pick_roles(roles, columns) for roles in (value, old_value))
             used = chosen.get(name, getattr(settings, name, old_value))
             if name == "joins":
                 value, old_value, used = map(_as_tuples, (value, old_value, used))
             if value not in (old_value, used):
-                raise SettingError(
-                    f"{name} is {value!r:.60}, but the model was made with {used!r:.60}; "
-                    "set it back, or call fit to start afresh."
-                )
+                raise SettingError(describe_change(name, value, used))
         changed = [n for n in _REVISABLE_SETTINGS if getattr(self, n) != getattr(earlier, n)]
         given = self.list_for_model()
         return replace(settings, **{name: given[name] for name in changed})
@@ -198,6 +247,14 @@ class Params(ClassifierParams, RegressorParams):
         names = [n for n in ("l2", "learning_rate_scale") if is_auto(getattr(self, n))]
         values = self.list_for_model() | ({} if n_epochs == 1 else dict(chosen))
         return replace(settings, **{name: values[name] for name in names})
+
+
+def describe_change(name: str, value: Any, used: Any) -> str:
+    """Say that an update cannot change a parameter from the value that the model has `used`."""
+    return (
+        f"{name} is {value!r:.60}, but the model was made with {used!r:.60}; "
+        "set it back, or call fit to start afresh."
+    )
 
 
 def _as_tuples(joins: Any) -> Any:

@@ -113,16 +113,16 @@ def _list_recommender_facts(options: Namespace) -> Iterator[tuple[str, Any]]:
             f"{options.model} is a recommender; drop --rows, --plot, --column and --class."
         )
     recommender = load(options.model, "cpu")
-    model, retriever = recommender.model_, recommender.fitted_.retriever
+    model, retriever = recommender.model_, recommender.retriever_
     sides = retriever.sides
     yield "predicts", f"the best {sides.items.name} for each {sides.users.name}"
     yield "users", len(sides.users)
     yield "items", len(sides.items)
     yield "interactions", len(retriever.seen.features)
-    yield "ids of users", "hashed" if sides.users.ids.null_count else "yes"
-    yield "columns of users", sides.users.columns.names or None
-    yield "columns of items", sides.items.columns.names or None
-    yield "context", sides.context.names or None
+    yield "ids of users", "hashed" if sides.users.ids.cells.null_count else "yes"
+    yield "columns of users", [*sides.users.encoder.columns] or None
+    yield "columns of items", [*sides.items.encoder.columns] or None
+    yield "context", [*sides.context.columns] or None
     yield "time", sides.time
     yield "weight", sides.weight
     yield "n_params", model.n_params

@@ -52,8 +52,8 @@ def add_arguments(command: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from ffm_gpu.pipelines.source import read_whole_table
     from ffm_gpu.recommending.estimator import FFMRecommender  # scikit-learn is slow to import.
-    from ffm_gpu.recommending.id_tables import open_table
 
     # Refuse what should not wait for training.
     check_integer("--top", options.top)
@@ -80,7 +80,7 @@ def run(options: Namespace) -> None:
     if options.save:
         claim_output(options.save, *inputs, is_model=True)
     tables: dict[str, Any] = {
-        name: path and open_table(open_files([path], options), name, model.user, model.item)
+        name: path and read_whole_table(open_files([path], options), name, model.user, model.item)
         for name, path in paths.items()
     }
 

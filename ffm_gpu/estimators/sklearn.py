@@ -127,7 +127,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
 
     def plan_fit(self) -> FitCall:
         """The call of `fit_pipeline` that `fit` makes. Dask changes it before `run_fit`."""
-        params = Params.of(self._list_params())
+        params = Params.of_estimator(self)
         is_classifier = isinstance(self, ClassifierMixin)
         return FitCall(params, LOGISTIC if is_classifier else params.make_regression_loss())
 
@@ -257,10 +257,6 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         if not ((encoder := self.get_pipeline().encoder) and encoder.named):
             raise AttributeError("The training columns had no names.")
         return np.array(encoder.names, dtype=object)
-
-    def _list_params(self) -> dict[str, Any]:
-        """Give the parameters of this library, without any that a subclass adds."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def _score(self, X: Any, offset: Any) -> Array:
         pipeline = self.get_pipeline()

@@ -61,6 +61,20 @@ class Attachment(NamedTuple):
     def is_recommender(self) -> bool:
         return "recommender" in self.header
 
+    def with_parts(self, **parts: "Attachment | None") -> "Attachment":
+        """Add each part under its key, which also goes before the names of its tensors."""
+        header, tensors = dict(self.header), dict(self.tensors)
+        for key, part in parts.items():
+            if part:
+                header[key] = part.header
+                tensors |= {f"{key}.{name}": tensor for name, tensor in part.tensors.items()}
+        return Attachment(header, tensors)
+
+    def get_part(self, key: str) -> "Attachment":
+        """The inverse of `with_parts`. A part that is absent has an empty header."""
+        own = {n.partition(".")[2]: t for n, t in self.tensors.items() if n.startswith(f"{key}.")}
+        return Attachment(self.header.get(key) or {}, own)
+
 
 @dataclass(frozen=True)
 class MappedModel:
@@ -142,10 +156,8 @@ def write_state(
         # The day alone, so that a run that is repeated or resumed gives the same bytes. An
         # estimator's file differs anyway, by the seconds in its history.
         header["training_info"] = state.training_info | {"trained_at": time.partition("T")[0]}
-    for key, extra in ((_ESTIMATOR, attachment), (_CHECKPOINT, checkpoint)):
-        if extra:
-            header[key] = extra.header
-            tensors |= {f"{key}.{name}": part for name, part in extra.tensors.items()}
+    parts = {_ESTIMATOR: attachment, _CHECKPOINT: checkpoint}
+    header, tensors = Attachment(header, tensors).with_parts(**parts)
     metadata = {_METADATA_KEY: json.dumps(header, default=_to_plain)}
     with replacing(path) as file, naming_failures(path):
         write_tensors(tensors, file, metadata)
@@ -316,7 +328,8 @@ def map_model(path: PathLike) -> MappedModel:
         if "factors" in tensors:
             linear = _find_tensor(tensors, "linear", state.weights.layout.shape[:1], "float32")
         attachment, checkpoint = (
-            _find_attachment(tensors, header, key) for key in (_ESTIMATOR, _CHECKPOINT)
+            Attachment(header, tensors).get_part(key) if key in header else None
+            for key in (_ESTIMATOR, _CHECKPOINT)
         )
         if checkpoint and "call" in checkpoint.header and not checkpoint.header["has_ended"]:
             state.origin = read_origin(checkpoint.header["origin"])
@@ -364,16 +377,6 @@ def _find_vocabulary(
         vocabulary.last_rows = _find_tensor(tensors, "last_rows", (layout.n_features,), "int64")
         vocabulary.n_rows_seen = check_integer("n_rows_seen", header["n_rows_seen"], least=0)
     return vocabulary
-
-
-def _find_attachment(
-    tensors: dict[str, Array], header: dict[str, Any], key: str
-) -> Attachment | None:
-    if key not in header:
-        return None
-    prefix = f"{key}."
-    own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
-    return Attachment(header[key], own)
 
 
 def _find_tensor(

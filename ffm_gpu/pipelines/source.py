@@ -14,8 +14,8 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.dialect import Expected
 from ffm_gpu.data.disk_cache import RowSource, collect
 from ffm_gpu.data.files import Files, TextFormat, as_files
-from ffm_gpu.data.table import Table, refuse_dask
-from ffm_gpu.data.table_reader import TableFiles, drop_empty_rows
+from ffm_gpu.data.table import Table, is_container, refuse_dask
+from ffm_gpu.data.table_reader import TableFiles, drop_empty_rows, read_table
 from ffm_gpu.encoding import Encoder
 from ffm_gpu.encoding.passes import TableBlock
 from ffm_gpu.encoding.values import Values
@@ -193,6 +193,23 @@ def read_rows(
         )
     table = Table({name: labels}, n_rows, "y" if source == "X" else source)
     return Source([rows], name, in_memory=True, labels=Labels(table, name), weights=weights)
+
+
+def read_whole_table(data: Any, source: str, *names: str | None) -> Table:
+    """Take rows with no label as one table: one in memory, a dict that is a row, or some files.
+
+    Any of the columns `names` that it has are spelt as they are there.
+    """
+    if hasattr(data, "tocoo"):
+        raise DataError(f"{source} is sparse; pass a table, as of the row and col of its tocoo().")
+    if isinstance(data, list) and not data:
+        return Table({}, 0, source)
+    if isinstance(data, Mapping) and not all(map(is_container, data.values())):
+        data = [data]
+    files, wanted = as_files(data), [name for name in names if name]
+    if files:
+        return drop_empty_rows(read_table(files, Expected(ids=wanted)))
+    return Table.of(data, source).respell(wanted)
 
 
 def read_training_rows(X: Any, y: Any, weights: Any, roles: Any, offset: Any = None) -> Source:

@@ -8,23 +8,13 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from ffm_gpu.data.timeline import ROWS
+from ffm_gpu.estimator_params import DEVICE_PARAMS, Params, RecommenderParams
 from ffm_gpu.formats.model_file import Attachment, Precision, write_state
 from ffm_gpu.model import FFM
-from ffm_gpu.pipelines.pipeline import SearchResult
-from ffm_gpu.recommending.fit_recommender import (
-    Fitted,
-    RecommenderParams,
-    check_params,
-    fit,
-    fit_more,
-)
+from ffm_gpu.recommending.fit_recommender import fit, fit_more
 from ffm_gpu.recommending.retriever import Recommendations, Retriever
-from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.atomic import PathLike
-
-_DEVICE_PARAMS = ("device", "n_jobs")
 
 
 class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
@@ -85,7 +75,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
 
     __module__ = "ffm_gpu"  # The name that pickles hold.
 
-    fitted_: Fitted
+    retriever_: Retriever
 
     def fit(self, interactions: Any, users: Any = None, items: Any = None) -> Self:
         """Learn afresh. Each argument is a table in memory, or the path of files that fit in it.
@@ -99,7 +89,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
             A row for each id, with columns that describe it. They may lack ids of the log, and
             may have others: such an item can be recommended too.
         """
-        return self._adopt(fit(check_params(self.get_params()), interactions, users, items))
+        return self._adopt(fit(Params.of_estimator(self), interactions, users, items))
 
     def partial_fit(self, interactions: Any, users: Any = None, items: Any = None) -> Self:
         """Take in new interactions, users and items; a row of a known id replaces its old one.
@@ -108,10 +98,10 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         as many as `fit` chose and at least 4. A first call is `fit`. An error or Ctrl-C leaves the
         model as it was.
         """
-        if not hasattr(self, "fitted_"):
+        if not hasattr(self, "retriever_"):
             return self.fit(interactions, users, items)
-        params = check_params(self.get_params())
-        return self._adopt(fit_more(params, self.fitted_, interactions, users, items))
+        params = Params.of_estimator(self)
+        return self._adopt(fit_more(params, self.retriever_, interactions, users, items))
 
     def recommend(
         self,
@@ -171,7 +161,8 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
     def user_vectors(self, users: Any = None, *, context: Any = None) -> Array:
         """A row for each user, whose product with one of `item_vectors` is the score."""
         with self._retrieving() as retriever:
-            return move(retriever.embed_queries(retriever.read_queries(users, context).rows), np)
+            queries = retriever.sides.read_queries(users, context)
+            return move(retriever.embed_queries(queries.rows), np)
 
     def item_vectors(self, items: Any = None) -> Array:
         """A row of `n_factors + 1` numbers for each item. The last is its log popularity."""
@@ -193,54 +184,42 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
             state = self.model_.state.with_metadata(metadata)
             write_state(state, path, self._pack(only_scores=bool(serving)), serving)
 
-    def _adopt(self, fitted: Fitted) -> Self:
-        self.fitted_, self.model_, sides = fitted, fitted.model, fitted.retriever.sides
-        self.user_ids_, self.item_ids_ = sides.users.id_array, sides.items.id_array
-        self.context_columns_, self.history_ = sides.context.names, fitted.model.history
-        self.best_params_, self.trials_ = dict(fitted.search.best_params), fitted.search.trials
+    def _adopt(self, retriever: Retriever) -> Self:
+        self.retriever_, self.model_, sides = retriever, retriever.model, retriever.sides
+        self.user_ids_, self.item_ids_ = sides.users.ids.values, sides.items.ids.values
+        self.context_columns_, self.history_ = list(sides.context.columns), self.model_.history
+        self.best_params_, self.trials_ = (
+            dict(retriever.search.best_params),
+            retriever.search.trials,
+        )
         return self
 
     @contextmanager
     def _retrieving(self) -> Iterator[Retriever]:
         check_is_fitted(self)
         with self.model_.backend.activate():
-            yield self.fitted_.retriever
+            yield self.retriever_
 
     def _pack(self, only_scores: bool = False) -> Attachment:
-        model, retriever, times, search = self.fitted_
-        header, tensors = retriever.pack(only_scores)
-        params = {n: v for n, v in self.get_params().items() if n not in _DEVICE_PARAMS}
+        params = {n: v for n, v in self.get_params().items() if n not in DEVICE_PARAMS}
         if isinstance(self.random_state, np.random.RandomState):
-            params["random_state"] = model.state.seed
-        header |= {
-            "params": params,
-            "search": search.pack(),
-            "history": [list(epoch) for epoch in model.history],
-            "best_epoch": model.best_epoch,
-        }
-        if not only_scores and (retriever.sides.time or self.time == ROWS):
-            tensors["seen.times"] = times
-        return Attachment(header, tensors)
+            params["random_state"] = self.model_.state.seed
+        return self.retriever_.pack(params, only_scores)
 
     @classmethod
     def unpack(cls, model: FFM, attachment: Attachment) -> Self:
         """Rebuild a saved recommender. For a file, call it under `refusing_faults`."""
-        header = attachment.header
-        model.state.history = [Epoch(*line) for line in header["history"]]
-        model.state.best_epoch = header["best_epoch"]
-        retriever = Retriever.unpack(model.state, model.backend, attachment)
-        times = attachment.tensors.get("seen.times", np.zeros(len(retriever.seen.features)))
-        device = {name: getattr(model.device_options, name) for name in _DEVICE_PARAMS}
-        fitted = Fitted(model, retriever, times, SearchResult.unpack(header["search"]))
-        return cls(**header["params"], **device)._adopt(fitted)
+        device, n_jobs, _ = model.device_options
+        estimator = cls(**attachment.header["params"], device=device, n_jobs=n_jobs)
+        return estimator._adopt(Retriever.unpack(model, attachment))
 
     def __getstate__(self) -> dict[str, Any]:
-        """The parameters, and the model file's content."""
-        packed = {"fitted_": (self.model_, *self._pack())} if hasattr(self, "fitted_") else {}
+        """Give the parameters, and the model file's content."""
+        packed = {"fitted_": (self.model_, *self._pack())} if hasattr(self, "retriever_") else {}
         return dict(self.get_params()) | packed
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self.__dict__.update(pickled)
         if "fitted_" in pickled:
-            model, header, tensors = pickled["fitted_"]
-            self._adopt(self.unpack(model, Attachment(header, tensors)).fitted_)
+            model, header, tensors = self.__dict__.pop("fitted_")
+            self._adopt(Retriever.unpack(model, Attachment(header, tensors)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,97 +11,100 @@ import pyarrow as pa
 from ffm_gpu.backends.rows import Rows, find_row_numbers, running_total
 from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
-from ffm_gpu.data.table import Table
+from ffm_gpu.data.files import as_files
+from ffm_gpu.data.table import CellError, Table, is_container
 from ffm_gpu.encoding import Encoder, growing
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
 from ffm_gpu.encoding.passes import TableBlock
-from ffm_gpu.encoding.values import Values
+from ffm_gpu.encoding.roles import ROUNDED_IDS, find_rounded
+from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError
-from ffm_gpu.pipelines.labels import Labels
-from ffm_gpu.recommending.id_tables import drop_flags, read_ids, split_lists
-from ffm_gpu.utils.arrays import Array
+from ffm_gpu.formats.model_file import Attachment
+from ffm_gpu.pipelines.source import read_whole_table
+from ffm_gpu.utils.arrays import Array, first, move, on_gpu
 
 QUERY, ITEM = 0, 1
 """The model's fields."""
 
+NO_ROWS = Rows(np.empty(0, np.int32), np.empty(0, np.float32), np.zeros(1, np.int64))
 _COLUMN_VALUE = 0.5  # beside an id's 1, so that several columns do not outweigh it
-_WEIGHT_RANGE = 1e-30, 1e30  # They are kept as float32.
-
-
-def make_rows(n_rows: int, owners: Array, features: Array, values: Array) -> Rows:
-    """Sparse rows without fields, from entries in any order. `owners` has the row of each."""
-    order = owners.argsort(kind="stable")
-    offsets = running_total(np.bincount(owners, minlength=n_rows))
-    return Rows(features[order].astype(np.int32), values[order].astype(np.float32), offsets)
-
-
-def make_empty_rows(n_rows: int) -> Rows:
-    return Rows(np.empty(0, np.int32), np.empty(0, np.float32), np.zeros(n_rows + 1, np.int64))
-
-
-def stack_rows(parts: Sequence[Rows]) -> Rows:
-    """Put the parts one below the other."""
-    arrays = [(rows.features, rows.values, np.diff(rows.entries()[0])) for rows in parts]
-    features, values, lengths = map(np.concatenate, zip(*arrays, strict=True))
-    return Rows(features, values, running_total(lengths))
-
-
-def join_rows(parts: Sequence[Rows], starts: Sequence[int]) -> Rows:
-    """Side by side, with the features of each part counted from its start."""
-    arrays = [
-        (find_row_numbers(rows.offsets), rows.features + start, rows.values)
-        for rows, start in zip(parts, starts, strict=True)
-    ]
-    return make_rows(len(parts[0]), *map(np.concatenate, zip(*arrays, strict=True)))
+_WHERE_ITEMS_GO = "drop it, and pass taken items as history, or those to choose among as items"
 
 
 @dataclass(frozen=True)
-class Columns:
-    """An encoder for the columns of one kind of table, if there have been any."""
+class Ids:
+    """A column of ids, with the keys by which 7, 7.0 and "7" are one id, and "007" is another."""
 
-    encoder: Encoder | None = None
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.encoder.columns) if self.encoder else []
-
-    @property
-    def n_features(self) -> int:
-        return self.encoder.n_features if self.encoder else 0
-
-    def encode(self, table: Table, scale: float = 1) -> Rows | None:
-        """Encode all columns of `table`, or give None if it has no rows or none of the columns."""
-        if self.encoder is None or table.n_rows == 0:
-            return None
-        if set(self.names).isdisjoint(table.respell(self.names).columns):
-            return None
-        offsets, _, features, values = self.encoder.transform(table).rows.entries()
-        return Rows(features, values * np.float32(scale), offsets)
-
-    def learn(self, table: Table, roles: Mapping[str, str]) -> tuple["Columns", Array]:
-        """A copy that knows the values of `table` too, and its number for each old feature."""
-        table = table.without(*(name for name, role in roles.items() if role == "ignore"))
-        roles = {name: role for name, role in roles.items() if name in table.columns}
-        same_ids = np.arange(self.n_features)
-        if not (table.columns and table.n_rows):
-            return self, same_ids
-        if self.encoder is None:
-            # Rows that are alike count once, so a value may well be frequent with a count of 1.
-            return Columns(Encoder(roles, min_count=1, n_coarse_bins=0).fit(table)), same_ids
-        blocks = [TableBlock(table)]
-        encoder, _, change = growing.grow(self.encoder, blocks, Budget.of(), None, roles)
-        return Columns(encoder), change.new_ids if change else same_ids
-
-    def pack(self, prefix: str, tensors: dict[str, Array], only_scores: bool) -> Any:
-        """Gives the header, and adds to `tensors`."""
-        header, own = self.encoder.pack(only_scores) if self.encoder else (None, {})
-        tensors |= {prefix + name: tensor for name, tensor in own.items()}
-        return header
+    cells: pa.Array = field(default_factory=lambda: pa.nulls(0))  # null where only a key is kept
+    keys: Array = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
-    def unpack(cls, header: Any, prefix: str, tensors: dict[str, Array]) -> "Columns":
-        own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-        return cls(header and Encoder.unpack(header, own, n_jobs=None))
+    def read(cls, table: Table, column: str, is_unique: bool = False) -> "Ids":
+        with table.blame(column):
+            cells = arrow.whole(table.cells(column))
+            values = Values.of(cells)
+            if (missing := values.are(Kind.MISSING)).any():
+                raise CellError.at(cells, first(missing), "give every row an id, or drop the row")
+            if not arrow.is_text(cells.type) and (lost := find_rounded(values, cells.type)).any():
+                raise CellError(ROUNDED_IDS, first(lost))
+            ids = cls(cells, values.verbatim().keys)
+            if is_unique and (is_repeat := ids.find(ids) != np.arange(len(ids))).any():
+                earlier = table.locate(int(ids.find(ids)[is_repeat][0])).number
+                remedy = f"row {earlier} has that id too, so keep one of them"
+                raise CellError.at(cells, first(is_repeat), remedy)
+        return ids
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def values(self) -> Array:
+        values: Array = self.cells.to_numpy(zero_copy_only=False)
+        values.flags.writeable = False
+        return values
+
+    @cached_property
+    def _index(self) -> tuple[KeySet, Array]:
+        order = self.keys.argsort(kind="stable")
+        return KeySet(self.keys[order]), np.append(order, ABSENT)
+
+    def find(self, wanted: "Ids | Array") -> Array:
+        """Find the first place of each of the `wanted` ids or keys, or else `ABSENT`."""
+        known, places = self._index
+        return places[known.find(wanted.keys if isinstance(wanted, Ids) else wanted)]
+
+    def take(self, places: Array) -> "Ids":
+        return Ids(arrow.take(self.cells, places), self.keys[places])
+
+    def union(self, other: "Ids") -> "Ids":
+        """Append each id of `other` that is new, once. They become text if their types clash."""
+        firsts, _ = group(other.keys, len(other))
+        if not len(new := other.take(firsts[self.find(other.keys[firsts]) == ABSENT])):
+            return self
+        kind = new.cells.type if self.cells.type == pa.null() else self.cells.type
+        try:
+            is_exact = new.cells.cast(kind).cast(new.cells.type).equals(new.cells)
+        except pa.ArrowException:
+            is_exact = False
+        parts = [ids.cells.cast(kind if is_exact else pa.large_string()) for ids in (self, new)]
+        return Ids(pa.concat_arrays(parts), np.concatenate([self.keys, new.keys]))
+
+    def require_any(self, known: "Ids", source: str, column: str) -> None:
+        """Refuse a column that has none of the `known` ids, as it must spell them otherwise."""
+        if (known.find(self) == ABSENT).all():
+            raise DataError(
+                f"{source} column {column!r} has no known id: it starts with "
+                f"{self.cells[:2].to_pylist()}, and those with {known.cells[:2].to_pylist()}; "
+                "spell the ids alike."
+            )
+
+
+class Queries(NamedTuple):
+    """The users to answer, each in its context."""
+
+    ids: Ids
+    numbers: Array  # `ABSENT` for new ones
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -112,41 +115,43 @@ class Side:
     """
 
     name: str  # of the column of ids
-    ids: pa.Array = field(default_factory=lambda: pa.nulls(0))  # null where only the key is kept
-    keys: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # See `read_ids`.
-    columns: Columns = field(default_factory=Columns)
-    entries: Rows = field(default_factory=lambda: make_empty_rows(0))  # of each id's columns
+    ids: Ids = field(default_factory=Ids)
+    encoder: Encoder = field(default_factory=Encoder)  # of its columns, if it has any
+    entries: Rows = NO_ROWS  # of each id's columns
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def names(self) -> list[str]:
-        return [self.name, *self.columns.names]
+        return [self.name, *self.encoder.columns]
 
-    @property
+    @cached_property
     def n_features(self) -> int:
-        return 1 + len(self) + self.columns.n_features
+        return 1 + len(self) + self.encoder.n_features
 
-    @cached_property
-    def id_array(self) -> Array:
-        ids: Array = self.ids.to_numpy(zero_copy_only=False)
-        ids.flags.writeable = False
-        return ids
-
-    @cached_property
-    def _index(self) -> tuple[KeySet, Array]:
-        order = self.keys.argsort()
-        return KeySet(self.keys[order]), np.append(order, ABSENT)
-
-    def find(self, keys: Array) -> Array:
-        """Their numbers, or `ABSENT`."""
-        known, numbers = self._index
-        return numbers[known.find(keys)]
+    def open(self, given: Any, source: str) -> Table:
+        """Make a table with the ids' column from a table, one id or several. Text is no path."""
+        if hasattr(given, "to_dict") and self.name in getattr(given, "index", ()):
+            given = given.to_dict()  # It is a row of a pandas frame.
+        has_records = isinstance(given, list) and given and isinstance(given[0], Mapping)
+        is_table = isinstance(given, Mapping | Table) or hasattr(type(given), "columns")
+        is_files = not isinstance(given, str | list | tuple) and as_files(given)
+        if has_records or is_table or is_files:
+            return read_whole_table(given, source, self.name)
+        if on_gpu(given) or isinstance(given, np.ndarray):
+            given = np.atleast_1d(move(given, np))
+        if not is_container(given):
+            given = [given]
+        elif isinstance(given, set | frozenset):
+            given = sorted(given, key=str)
+        elif not hasattr(given, "__getitem__"):  # such as a generator, or the keys of a dict
+            given = list(given)
+        return Table.of({self.name: given}, source)
 
     def make_rows(self, numbers: Array, table: Table | None = None) -> Rows:
-        """Each id's entry, and then those of its columns: from `table`, if that has them."""
-        given = table and self.columns.encode(table, _COLUMN_VALUE)
+        """Give each id's entry, and then those of its columns: from `table`, if that has them."""
+        given = table and encode(self.encoder, table, _COLUMN_VALUE)
         entries = given or take_known(self.entries, numbers)
         ids = Rows(numbers + 1, np.ones(len(numbers), np.float32), np.arange(len(numbers) + 1))
         return join_rows([ids, entries], [0, 1 + len(self)])
@@ -156,88 +161,43 @@ class Side:
         if strays := [name for name in table.respell(self.names).columns if name in self.names]:
             raise DataError(f"{table.source} has the column {strays[0]!r}; {remedy}.")
 
-    def add_ids(self, cells: pa.Array, keys: Array) -> "Side":
-        firsts, _ = group(keys, len(keys))
-        firsts = firsts[self.find(keys[firsts]) == ABSENT]
-        if not len(firsts):
-            return self
-        new, keys = arrow.take(cells, firsts), np.concatenate([self.keys, keys[firsts]])
-        parts = [pa.nulls(len(self), new.type) if self.ids.type == pa.null() else self.ids, new]
-        if parts[0].type != new.type:  # Numbers and their text are the same ids.
-            try:
-                parts[1] = new.cast(self.ids.type)
-                is_exact = parts[1].cast(new.type).equals(new)
-            except pa.ArrowException:
-                is_exact = False
-            parts = parts if is_exact else [p.cast(pa.large_string()) for p in (self.ids, new)]
-        entries = stack_rows([self.entries, make_empty_rows(len(new))])
-        return replace(self, ids=pa.concat_arrays(parts), keys=keys, entries=entries)
+    def grow(self, in_log: Ids, table: Table, roles: Mapping[str, str]) -> tuple["Side", Array]:
+        """Add the ids of a log and the rows of a table, and give each old feature's new number."""
+        listed = Ids.read(table, self.name, is_unique=True) if table.columns else Ids()
+        # An update may well list only new ids, alone or with columns that the model has learnt.
+        if table.columns and not (len(self) and (self.encoder.columns or len(table.columns) == 1)):
+            listed.require_any(self.ids.union(in_log), table.source, self.name)
+        ids, table = self.ids.union(listed).union(in_log), table.without(self.name)
+        encoder, moved = grow_encoder(self.encoder, table, roles)
 
-    def add_table(self, table: Table, roles: Mapping[str, str]) -> tuple["Side", Array]:
-        """A copy with these ids and their columns, and as `Columns.learn` gives."""
-        cells, keys = read_ids(table, self.name, is_unique=True)
-        side, table = self.add_ids(cells, keys), table.without(self.name)
-        columns, new_ids = self.columns.learn(table, roles)
-        entries = replace(side.entries, features=new_ids[side.entries.features].astype(np.int32))
-        if given := columns.encode(table, _COLUMN_VALUE):
-            sources = np.arange(len(side))
-            sources[side.find(keys)] = len(side) + np.arange(len(keys))
-            entries = stack_rows([entries, given]).take(sources)
-        return replace(side, columns=columns, entries=entries), new_ids
+        old = replace(self.entries, features=moved[self.entries.features])
+        given = encode(encoder, table, _COLUMN_VALUE)
+        places = listed.find(ids) if given else np.full(len(ids), ABSENT)
+        kept = np.where(places == ABSENT, self.ids.find(ids), ABSENT)
+        entries = join_rows([take_known(old, kept), take_known(given or NO_ROWS, places)])
+        new_features = np.concatenate([np.arange(1 + len(self)), 1 + len(ids) + moved])
+        return Side(self.name, ids, encoder, entries), new_features
 
-    def pack(self, prefix: str, tensors: dict[str, Array], only_scores: bool) -> dict[str, Any]:
-        """Gives the header, and adds to `tensors`."""
-        batch, stream = pa.record_batch([self.ids], ["id"]), pa.BufferOutputStream()
+    def pack(self, only_scores: bool) -> Attachment:
+        batch, stream = pa.record_batch([self.ids.cells], ["id"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, batch.schema) as writer:
             writer.write_batch(batch)
-        tensors[f"{prefix}ids"] = np.frombuffer(stream.getvalue(), np.uint8)
-        if self.ids.null_count:
-            tensors[f"{prefix}keys"] = self.keys
-        tensors |= {prefix + name: array for name, array in self.entries.arrays.items()}
-        columns = self.columns.pack(f"{prefix}columns.", tensors, only_scores)
-        return {"name": self.name, "columns": columns}
+        tensors = self.entries.arrays | {"ids": np.frombuffer(stream.getvalue(), np.uint8)}
+        if self.ids.cells.null_count:
+            tensors["keys"] = self.ids.keys
+        columns = pack_encoder(self.encoder, only_scores)
+        return Attachment({"name": self.name}, tensors).with_parts(columns=columns)
 
     @classmethod
-    def unpack(cls, header: dict[str, Any], prefix: str, tensors: dict[str, Array]) -> "Side":
-        ids = pa.ipc.open_stream(tensors[f"{prefix}ids"].tobytes()).read_next_batch()[0]
-        ids.validate(full=True)
-        keys = tensors[f"{prefix}keys"] if ids.null_count else Values.of(ids).verbatim().keys
-        if (keys.shape, keys.dtype) != ((len(ids),), np.uint64):
-            raise ValueError(f"{prefix}keys does not hold a key for each id")
-        columns = Columns.unpack(header["columns"], f"{prefix}columns.", tensors)
-        entries = unpack_rows(prefix, tensors, len(ids), columns.n_features)
-        return cls(header["name"], ids, keys, columns, entries)
-
-
-def take_known(rows: Rows, numbers: Array) -> Rows:
-    """`rows.take`, with an empty row for `ABSENT`."""
-    is_known = numbers != ABSENT
-    known = rows.take(numbers[is_known])
-    return replace(known, offsets=known.entries()[0][running_total(is_known)])
-
-
-def renumber(rows: Rows, numbers: Array) -> Rows:
-    """Give each feature its new number, and drop those whose number is `ABSENT`."""
-    offsets, _, features, values = rows.entries()
-    is_kept = numbers[features] != ABSENT
-    return Rows(numbers[features[is_kept]], values[is_kept], running_total(is_kept)[offsets])
-
-
-def are_listed(owners: Array, features: Array, rows: Rows) -> Array:
-    """Whether the row of each owner has that feature."""
-    listed = np.sort((find_row_numbers(rows.offsets) << 32) + rows.features)
-    wanted = (owners << 32) + features
-    return listed.searchsorted(wanted) < listed.searchsorted(wanted, side="right")
-
-
-def unpack_rows(prefix: str, tensors: dict[str, Array], n_rows: int, n_features: int) -> Rows:
-    """Compiled code trusts them, so they are checked."""
-    features, values, offsets = (tensors[prefix + n] for n in ("features", "values", "offsets"))
-    fit = offsets.shape == (n_rows + 1,) and features.shape == values.shape == (offsets[-1],)
-    fit = fit and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
-    if not (fit and ((features >= 0) & (features < n_features)).all()):
-        raise ValueError(f"the tensors {prefix}* do not fit together")
-    return Rows(features, values, offsets)
+    def unpack(cls, packed: Attachment) -> "Side":
+        cells = pa.ipc.open_stream(packed.tensors["ids"].tobytes()).read_next_batch()[0]
+        cells.validate(full=True)
+        keys = packed.tensors["keys"] if cells.null_count else Values.of(cells).verbatim().keys
+        if (keys.shape, keys.dtype) != ((len(cells),), np.uint64):
+            raise ValueError("it does not hold a key for each id")
+        encoder = unpack_encoder(packed.get_part("columns"))
+        entries = unpack_rows(packed, len(cells), encoder.n_features)
+        return cls(packed.header["name"], Ids(cells, keys), encoder, entries)
 
 
 @dataclass(frozen=True)
@@ -246,9 +206,9 @@ class Sides:
 
     users: Side
     items: Side
-    context: Columns = field(default_factory=Columns)
+    context: Encoder = field(default_factory=Encoder)
     # How a log is read: its columns of times and of weights, and what splits its items' text.
-    time: str | None = None
+    time: str | None = None  # or "rows"
     weight: str | None = None
     separator: str | None = None
     roles: Mapping[str, str] = field(default_factory=dict)
@@ -256,9 +216,9 @@ class Sides:
     @property
     def names(self) -> list[str]:
         """The columns that the model has features for."""
-        return self.users.names + self.items.names + self.context.names
+        return [*self.users.names, *self.items.names, *self.context.columns]
 
-    @property
+    @cached_property
     def first_item_feature(self) -> int:
         return self.users.n_features + self.context.n_features
 
@@ -266,15 +226,38 @@ class Sides:
     def n_features(self) -> int:
         return self.first_item_feature + self.items.n_features
 
-    def select_taken(self, log: Table) -> tuple[Table, Array]:
-        """A row for each time that a user took an item, and the weights, which are above 0."""
-        log = log.respell([*self.names, self.weight or "", self.time or ""])
-        log = split_lists(log, self.items.name, self.separator)
-        weights = np.ones(log.n_rows)
-        if self.weight and self.weight in log.columns:
-            weights = Labels(log, self.weight).read_weights()
-            log, weights = log.select(weights > 0), weights[weights > 0].clip(*_WEIGHT_RANGE)
-        return drop_flags(log, [*self.names, self.time, self.weight, *self.roles]), weights
+    def read_queries(self, users: Any, context: Any = None) -> Queries:
+        """Read some users, by default all. A table of them may hold the context too."""
+        if users is None and self.users.ids.cells.null_count:
+            raise DataError("A serving export cannot list its users; name them (--requests).")
+        table = self.users.open(self.users.ids.cells if users is None else users, "users")
+        self.items.refuse_columns(table, _WHERE_ITEMS_GO)
+        ids = Ids.read(table, self.users.name)
+        is_inside, numbers = context is None, self.users.ids.find(ids)
+        entries = (
+            encode(self.context, table) if is_inside else self._read_context(context, len(ids))
+        )
+        return Queries(ids, numbers, self.make_queries(numbers, entries, table))
+
+    def _read_context(self, given: Any, n_users: int) -> Rows | None:
+        table, names = read_whole_table(given, "context"), list(self.context.columns)
+        self.items.refuse_columns(table, _WHERE_ITEMS_GO)
+        if not names:
+            raise DataError("The interactions had no further columns, so pass no context.")
+        if table.n_rows not in (1, n_users):
+            raise DataError(
+                f"context has {table.n_rows:,} rows for {n_users:,} users; "
+                "pass one dict for all of them, or a row for each."
+            )
+        table.respell(names).require(names)
+        entries = encode(self.context, table)
+        return entries and entries.take(np.arange(n_users) % table.n_rows)
+
+    def read_items(self, given: Any, source: str, is_unique: bool = False) -> tuple[Ids, Rows]:
+        table = self.items.open(given, source)
+        self.users.refuse_columns(table, "that describes a user, so pass it with the user")
+        ids = Ids.read(table, self.items.name, is_unique)
+        return ids, self.make_items(self.items.ids.find(ids), table)
 
     def make_queries(self, users: Array, context: Rows | None, table: Table | None = None) -> Rows:
         rows = self.users.make_rows(users, table)
@@ -284,11 +267,80 @@ class Sides:
         rows = self.items.make_rows(np.arange(len(self.items)) if items is None else items, table)
         return replace(rows, features=rows.features + np.int32(self.first_item_feature))
 
-    def check_names(self) -> None:
-        """A record for `Scorer` holds all columns together."""
-        names = self.names
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise DataError(
-                f"Two of interactions, users and items have the column {twice[0]!r}; "
-                "drop it from one of them, or rename it there."
-            )
+
+def encode(encoder: Encoder, table: Table, scale: float = 1) -> Rows | None:
+    """Encode `table`, or give None if it has no rows or none of the encoder's columns."""
+    if not table.n_rows or encoder.columns.keys().isdisjoint(
+        table.respell(encoder.columns).columns
+    ):
+        return None
+    offsets, _, features, values = encoder.transform(table).rows.entries()
+    return Rows(features, values * np.float32(scale), offsets)
+
+
+def grow_encoder(old: Encoder, table: Table, roles: Mapping[str, str]) -> tuple[Encoder, Array]:
+    """Give an encoder that knows the values of `table` too, and each old feature's new number."""
+    table = table.without(*(name for name, role in roles.items() if role == "ignore"))
+    roles = {name: role for name, role in roles.items() if name in table.columns}
+    unmoved = np.arange(old.n_features)
+    if not (table.columns and table.n_rows):
+        return old, unmoved
+    if not old.columns:
+        # Rows that are alike count once, so a value may well be frequent with a count of 1.
+        return Encoder(roles, min_count=1, n_coarse_bins=0).fit(table), unmoved
+    encoder, _, change = growing.grow(old, [TableBlock(table)], Budget.of(), None, roles)
+    return encoder, change.new_ids if change else unmoved
+
+
+def pack_encoder(encoder: Encoder, only_scores: bool) -> Attachment | None:
+    return Attachment(*encoder.pack(only_scores)) if encoder.columns else None
+
+
+def unpack_encoder(packed: Attachment) -> Encoder:
+    return Encoder.unpack(*packed, n_jobs=None) if packed.header else Encoder()
+
+
+def make_rows(n_rows: int, owners: Array, features: Array, values: Array) -> Rows:
+    """Make sparse rows without fields, from entries in any order. `owners` has the row of each."""
+    order = owners.argsort(kind="stable")
+    offsets = running_total(np.bincount(owners, minlength=n_rows))
+    return Rows(features[order].astype(np.int32), values[order].astype(np.float32), offsets)
+
+
+def join_rows(parts: Sequence[Rows], starts: Sequence[int] = ()) -> Rows:
+    """Put the parts side by side, with the features of each counted from any start."""
+    arrays = [
+        (find_row_numbers(rows.offsets), rows.features + start, rows.values)
+        for rows, start in zip(parts, starts or [0] * len(parts), strict=True)
+    ]
+    return make_rows(len(parts[0]), *map(np.concatenate, zip(*arrays, strict=True)))
+
+
+def take_known(rows: Rows, numbers: Array) -> Rows:
+    """`rows.take`, with an empty row for `ABSENT`."""
+    is_known = numbers != ABSENT
+    known = rows.take(numbers[is_known])
+    return replace(known, offsets=known.entries()[0][running_total(is_known)])
+
+
+def renumber(rows: Rows, features: Array) -> Rows:
+    """Give the entries these features, and drop those for which that is `ABSENT`."""
+    (offsets, *_, values), is_kept = rows.entries(), features != ABSENT
+    return Rows(features[is_kept], values[is_kept], running_total(is_kept)[offsets])
+
+
+def are_listed(owners: Array, features: Array, rows: Rows) -> Array:
+    """Tell whether the row of each owner has that feature."""
+    listed = np.sort((find_row_numbers(rows.offsets) << 32) + rows.features)
+    wanted = (owners << 32) + features
+    return listed.searchsorted(wanted) < listed.searchsorted(wanted, side="right")
+
+
+def unpack_rows(packed: Attachment, n_rows: int, n_features: int) -> Rows:
+    """Read saved rows, and check them, since compiled code trusts them."""
+    features, values, offsets = (packed.tensors[n] for n in ("features", "values", "offsets"))
+    fit = offsets.shape == (n_rows + 1,) and features.shape == values.shape == (offsets[-1],)
+    fit = fit and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
+    if not (fit and ((features >= 0) & (features < n_features)).all()):
+        raise ValueError("the entries of its users or items do not fit together")
+    return Rows(features, values, offsets)

@@ -1,4 +1,4 @@
-"""The sampled softmax, as a loader and a step of the one epoch loop.
+"""Train the weights by a sampled softmax, as a loader and a step of the one epoch loop.
 
 An interaction of a query `q` is a choice of its item `i` over all items that its user lacks, with
 a probability in proportion to `exp(score(q, i))`. A step has a batch of interactions, in which
@@ -8,14 +8,18 @@ the inverse of its chance to be one.
 
 All that follows from the ids alone is found on the host, and sent to the device where a step needs
 it. So the host never waits for a GPU to tell it a size, and prepares one step during another.
+
+Some weights are solved for instead: the start, the popularity, and those that serve new ids.
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+from scipy.sparse import csr_matrix
+from scipy.sparse.linalg import LinearOperator, cg
 
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Backend, StepParams, Targets, Weights
@@ -24,14 +28,13 @@ from ffm_gpu.encoding.lookup import ABSENT
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
 from ffm_gpu.optimizers import Update
-from ffm_gpu.recommending.estimates import fit_popularity, start_vectors
+from ffm_gpu.params import Stopping
 from ffm_gpu.recommending.log import Log
 from ffm_gpu.recommending.products import add_rows, limit_blas, select_vectors, sum_vectors
-from ffm_gpu.recommending.sides import ITEM, QUERY, Sides, renumber
+from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides, renumber
 from ffm_gpu.state import check_memory
-from ffm_gpu.training.callbacks import CallbackList
-from ffm_gpu.training.fit import FitOptions
-from ffm_gpu.training.loaders import InMemoryLoader, ShuffleBuffer
+from ffm_gpu.training.callbacks import Callback, CallbackList
+from ffm_gpu.training.loaders import ShuffleBuffer
 from ffm_gpu.training.loop import Trainer
 from ffm_gpu.training.schedule import Schedule, make_step_params
 from ffm_gpu.utils.arrays import Array, move
@@ -46,6 +49,12 @@ _SHARE_WITHOUT_CONTEXT = 0.2  # of the queries, so that the model can do without
 _BATCH_PER_ROOT, _FEWEST_STEPS, _SMALLEST_BATCH = 512, 16, 16
 _BATCH_PER_NEGATIVE, _FEWEST_NEGATIVES = 4, 64
 _TINY = 1e-20  # keeps odds above 0
+_POWER_ITERATIONS, _REGRESSION_ITERATIONS = 3, 30
+_SMOOTHING = 2  # mean counts, added to each count. Else the rarest ids would take all directions.
+_MEAN_PRODUCT = 0.5  # of the two vectors of an interaction, at the start
+_RIDGE_PENALTY = 1.0
+# A guessed vector is shorter than a true one. Whole guesses of popularity would outweigh it.
+_GUESSED_POPULARITY = 0.4
 
 
 def _shuffle(n_rows: int, key: int) -> Array:
@@ -54,13 +63,15 @@ def _shuffle(n_rows: int, key: int) -> Array:
 
 
 class TrainingSet:
-    """A log on the host, ready for any number of fits.
+    """A log on the host, as the `Loader` of any number of fits.
 
     `history` has each pair of a user and an item that the model has met, also beyond the log.
     """
 
+    entries_per_row = 2
+
     def __init__(self, log: Log, history: Log, sides: Sides, recency: float) -> None:
-        self.sides, self.log = sides, log.merge_repeats()
+        self.sides, self.log, self.history = sides, log.merge_repeats(), history
         asked = self.log.list_queries()
         self.queries = sides.make_queries(asked.users, asked.context)
         self.items = sides.make_items()
@@ -85,25 +96,26 @@ class TrainingSet:
         n_entries = len(self.log) * self.items.features.size / len(self.items)
         return float(n_factors * (n_scores + 20 * n_entries))
 
-    def find_features(self) -> Array:
-        """Tell for each feature whether it is trained."""
-        is_present = np.zeros(self.sides.n_features, dtype=bool)
+    def find_features(self, backend: Backend, n_features: int) -> Array:
+        is_present = np.zeros(n_features, dtype=bool)
         is_present[self.queries.features] = True
         is_present[self.items.take(np.flatnonzero(self.popularity)).features] = True
         return is_present
 
+    def __len__(self) -> int:
+        return len(self.log)
 
-@dataclass(frozen=True)
-class QueryLoader(InMemoryLoader):
-    """Host rows of a query's and an item's number. It shuffles the queries, each as a whole."""
-
-    runs: Rows = field(kw_only=True)  # each query's rows, as its features
+    def total_weight(self) -> float:
+        return float(self.weights.sum())
 
     def buffers(
         self, backend: Backend, key: int | None, n_done: int = 0
     ) -> Generator[ShuffleBuffer, None, None]:
-        order = self.runs.take(_shuffle(len(self.runs), key or 0)).features
-        yield ShuffleBuffer(0, self.rows, self.targets, order)
+        """Give host rows of a query's and an item's number. Queries are shuffled as wholes."""
+        pairs = Rows(np.stack([find_row_numbers(self.log.offsets), self.log.items], axis=1))
+        runs = Rows(np.arange(len(self)), offsets=self.log.offsets)
+        order = runs.take(_shuffle(len(runs), key or 0)).features
+        yield ShuffleBuffer(0, pairs, Targets(None, self.weights.astype(backend.dtype)), order)
 
 
 @dataclass
@@ -155,7 +167,7 @@ class SoftmaxTrainer(Trainer):
         items, columns = np.unique(np.concatenate([pairs[:, 1], negatives]), return_inverse=True)
         columns = columns[: len(pairs)]
         query_rows, item_rows = self.data.queries.take(queries), self.data.items.take(items)
-        if self.data.sides.context.names:
+        if self.data.sides.context.columns:
             self._drop_contexts(query_rows, key)
         query_weights = np.bincount(rows, row_weights)
         item_weights = np.bincount(columns, row_weights, len(items))
@@ -192,7 +204,8 @@ class SoftmaxTrainer(Trainer):
         """The flat indices of the scores whose user has the item, in any context."""
         users, places = np.unique(self.data.users[queries], return_inverse=True)
         self._columns[items] = np.arange(len(items))
-        cells = renumber(self.data.seen.take(users), self._columns).take(places)
+        seen = self.data.seen.take(users)
+        cells = renumber(seen, self._columns[seen.features]).take(places)
         self._columns[items] = ABSENT
         return find_row_numbers(cells.offsets) * len(items) + cells.features
 
@@ -230,11 +243,12 @@ class SoftmaxTrainer(Trainer):
 def train(
     model: FFM,
     data: TrainingSet,
-    options: FitOptions,
+    stopping: Stopping,
+    callbacks: Sequence[Callback] = (),
     measure_ndcg: Callable[[], float] | None = None,
 ) -> None:
     """Train on from the model's weights: for `n_epochs`, or until the NDCG stops rising."""
-    state, backend, stopping, log = model.state, model.backend, options.stopping, data.log
+    state, backend, log = model.state, model.backend, data.log
     weights, settings, xp = state.weights, state.settings, backend.xp
     params = replace(
         make_step_params(settings, len(log)),
@@ -248,27 +262,130 @@ def train(
         n_tables = len(missing) + schedule.is_averaged + bool(measure_ndcg)
         check_memory(backend, weights.layout, n_tables, "Training, beside the model,")
         weights.state |= {name: backend.zeros(weights.layout.shape) for name in missing}
-        row_weights = data.weights.astype(backend.dtype)
         if not state.is_fitted:
-            weights.table[move(np.flatnonzero(~data.find_features()), xp)] = 0
-            start_vectors(backend, weights, data.sides, log, move(row_weights, xp))
+            weights.table[
+                move(np.flatnonzero(~data.find_features(backend, state.n_features)), xp)
+            ] = 0
+            _start_vectors(backend, weights, data.sides, log, move(data.weights, xp, backend.dtype))
             state.is_fitted = True
-        linear = move(fit_popularity(data.sides.items, data.popularity), xp, backend.dtype)
+        linear = move(_fit_popularity(data.sides.items, data.popularity), xp, backend.dtype)
         weights.layout.linear(weights.table)[data.sides.first_item_feature :] = linear
 
-        pairs = np.stack([find_row_numbers(log.offsets), log.items], axis=1)
-        runs = Rows(np.arange(len(log)), offsets=log.offsets)
-        loader = QueryLoader(Rows(pairs), Targets(None, row_weights), runs=runs)
-        callback = CallbackList(*options.callbacks)
+        callback = CallbackList(*callbacks)
         own: dict[str, Any] = {"callback": callback, "data": data, "measure_ndcg": measure_ndcg}
         trainer = SoftmaxTrainer(backend, state, schedule, False, NDCG, **own)
         state.record_rows(len(log), is_counted=False)
         try:
             callback.on_start(state, stopping.n_epochs and stopping.n_epochs * len(log))
-            if stopping.n_epochs:
-                trainer.fit(loader, None, stopping.n_epochs, None)
-            else:
-                trainer.fit(loader, loader, stopping.max_epochs, stopping.patience)
+            valid, patience = (None, None) if stopping.n_epochs else (data, stopping.patience)
+            trainer.fit(data, valid, stopping.n_epochs or stopping.max_epochs, patience)
         finally:
             callback.on_end()
         backend.synchronize()
+
+
+def _to_matrix(side: Side, numbers: Array) -> csr_matrix:
+    rows, shape = side.entries.take(numbers), (len(numbers), side.encoder.n_features)
+    return csr_matrix((rows.values, rows.features, rows.offsets), shape)
+
+
+def _fit_popularity(items: Side, popularity: Array) -> Array:
+    """Fit the linear weights of the items' features. An item's add up to its log popularity.
+
+    Its columns' weights come from a regression, and its id's is what they leave. So a new item is
+    nearly as popular as those like it. Without columns, it comes last.
+    """
+    taken, n_ids = np.flatnonzero(popularity), 1 + len(items)
+    logs, weights = np.log(popularity[taken]), np.zeros(items.n_features)
+    logs -= logs.mean()
+    if items.encoder.columns:
+        matrix = _to_matrix(items, taken)
+        weights[n_ids:] = _GUESSED_POPULARITY * _solve_ridge(matrix, logs[:, None])[:, 0]
+        logs -= matrix @ weights[n_ids:]
+    else:
+        weights[:] = logs.min() - math.log(2)
+    weights[1 + taken] = logs
+    return weights
+
+
+def refit_columns(model: FFM, sides: Sides, users: Array, items: Array) -> None:
+    """Make the columns alone give the best guess of a vector, for the sake of new users and items.
+
+    Training leaves most to the ids. So the whole vectors of the trained `users` and `items` are
+    regressed on their columns, and their ids keep the residuals. No score of theirs changes.
+    """
+    weights, xp, starts = model.state.weights, model.backend.xp, (1, sides.first_item_feature + 1)
+    parts = zip((sides.users, sides.items), (users, items), starts, (ITEM, QUERY), strict=True)
+    for side, numbers, start, toward in parts:
+        if not side.encoder.columns:
+            continue
+        with model.backend.activate(), limit_blas():
+            vectors = select_vectors(weights, weights.table, toward)
+            matrix = _to_matrix(side, numbers)
+            of_columns = vectors[start + len(side) :][: matrix.shape[1]]
+            ids = move(start + numbers, xp)
+            whole = move(vectors[ids], np) + matrix @ move(of_columns, np)
+            solution = _solve_ridge(matrix, whole)
+            of_columns[...], vectors[ids] = move(solution, xp), move(whole - matrix @ solution, xp)
+
+
+def _solve_ridge(matrix: csr_matrix, targets: Array) -> Array:
+    """Solve a ridge regression by conjugate gradients, for all targets at once."""
+    diagonal = np.asarray(matrix.power(2).sum(axis=0)).T + _RIDGE_PENALTY
+    wanted = matrix.T @ targets
+
+    def flatten(function: Callable[[Array], Array]) -> LinearOperator:
+        shape = wanted.size, wanted.size
+        return LinearOperator(
+            shape, lambda x: function(x.reshape(wanted.shape)), dtype=wanted.dtype
+        )
+
+    normal = flatten(lambda x: matrix.T @ (matrix @ x) + _RIDGE_PENALTY * x)
+    scaling = flatten(lambda x: x / diagonal)
+    solution, _ = cg(normal, wanted.ravel(), maxiter=_REGRESSION_ITERATIONS, M=scaling)
+    return solution.reshape(wanted.shape)
+
+
+def _start_vectors(
+    backend: Backend, weights: Weights, sides: Sides, log: Log, values: Array
+) -> None:
+    """Turn a new model's random table into a start. `values` weigh the rows of the `log`.
+
+    From small random vectors, the first epochs do no more than a power iteration would, and the
+    NDCG stays flat for long enough to stop training. So the ids start at the leading singular
+    vectors of the interactions, less what popularity explains.
+    """
+    xp, first_item = backend.xp, sides.first_item_feature
+    of_queries, of_items = (select_vectors(weights, weights.table, f) for f in (ITEM, QUERY))
+    of_queries[first_item:] = of_items[:first_item] = 0
+
+    # Side 0 is the users, and side 1 the items. Counts scale the matrix from both.
+    ids, sizes = (move(log.users, xp), move(log.items, xp)), (len(sides.users), len(sides.items))
+    counts = [xp.bincount(ids[s], values, sizes[s]).astype(values.dtype) for s in (0, 1)]
+    scales = [(c + _SMOOTHING * len(values) / int((c > 0).sum())) ** -0.5 for c in counts]
+    cells = values * scales[0][ids[0]] * scales[1][ids[1]]
+    margins = [c * scale / len(values) ** 0.5 for c, scale in zip(counts, scales, strict=True)]
+
+    def multiply(vectors: Array, to: int) -> Array:
+        product = -margins[to][:, None] * backend.matmul(margins[1 - to][None], vectors)
+        add_rows(product, ids[to], vectors, ids[1 - to], cells)
+        return product
+
+    item_ids = slice(first_item + 1, first_item + 1 + sizes[1])
+    right = of_items[item_ids].copy()
+    for _ in range(_POWER_ITERATIONS):
+        right = multiply(multiply(right, 0), 1)
+        squares, axes = np.linalg.eigh(move(backend.matmul(right.T, right), np, float))
+        if not squares[-1] > 1e-20:  # Popularity explains it all.
+            return
+        whitening = axes / squares.clip(1e-4 * squares[-1]) ** 0.5
+        right = backend.matmul(right, move(whitening, xp, right.dtype))
+    left = multiply(right, 0)
+
+    strengths = (left * left).sum(axis=0) ** 0.5
+    left, right = left * strengths * scales[0][:, None], right * strengths**2 * scales[1][:, None]
+    some = slice(None, None, 1 + len(values) // 10_000)
+    mean_product = float(abs((left[ids[0][some]] * right[ids[1][some]]).sum(axis=1)).mean())
+    size = (_MEAN_PRODUCT / max(mean_product, 1e-20)) ** 0.5
+    of_queries[1 : 1 + sizes[0]] += size * left
+    of_items[item_ids] += size * right

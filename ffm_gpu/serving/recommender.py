@@ -8,9 +8,8 @@ import numpy as np
 from ffm_gpu.backends.cpu.serving import EncodedRow
 from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.recommending.id_tables import open_ids, open_table, read_ids
-from ffm_gpu.recommending.retriever import Retriever
-from ffm_gpu.recommending.sides import join_rows
+from ffm_gpu.pipelines.source import read_whole_table
+from ffm_gpu.recommending.sides import Sides, join_rows
 from ffm_gpu.scoring.ranking import Candidates, check_one_row, to_encoded_row
 from ffm_gpu.utils.fingerprints import fingerprint
 
@@ -23,38 +22,34 @@ class RecommenderInputs:
 
     has_combinations = False
 
-    def __init__(self, retriever: Retriever) -> None:
-        self._retriever, self._sides = retriever, retriever.sides
+    def __init__(self, sides: Sides) -> None:
+        self._sides = sides
 
     @cached_property
     def encoder_id(self) -> str:
         """A digest of all that decides an item's entries."""
         items = self._sides.items
-        columns = items.columns.encoder.fingerprint if items.columns.encoder else ""
+        columns = items.encoder.fingerprint if items.encoder.columns else ""
         entries = items.entries.arrays.values()
-        return fingerprint([self._sides.first_item_feature], items.keys, *entries, columns)
+        return fingerprint([self._sides.first_item_feature], items.ids.keys, *entries, columns)
 
     def encode_row(self, row: Any) -> EncodedRow:
-        data = self.encode_rows(open_table(row, "record"))
+        data = self.encode_rows(read_whole_table(row, "record"))
         check_one_row(data.n_rows, "record")
         return to_encoded_row(data.rows)
 
     def encode_rows(self, data: Any) -> Dataset:
         sides = self._sides
-        table = open_table(data, "rows", *sides.names)
-        queries = self._retriever.read_queries(table.without(*sides.items.names), None).rows
+        table = read_whole_table(data, "rows", *sides.names)
+        queries = sides.read_queries(table.without(*sides.items.names)).rows
         items = self.encode_candidates(table.without(*sides.users.names)).rows
-        return self._add_fields(join_rows([queries, items], [0, 0]))
+        return self._add_fields(join_rows([queries, items]))
 
     def encode_candidates(self, data: Any) -> Dataset:
-        side = self._sides.items
-        table = open_ids(data, side.name, "candidates")
-        self._sides.users.refuse_columns(table, "it belongs in the context, so drop it")
-        numbers = side.find(read_ids(table, side.name)[1])
-        return self._add_fields(self._sides.make_items(numbers, table))
+        return self._add_fields(self._sides.read_items(data, "candidates")[1])
 
     def encode_for_ranking(self, context: Any, given: Any) -> tuple[EncodedRow, Dataset]:
-        query = self._retriever.read_queries(context, None).rows
+        query = self._sides.read_queries(context).rows
         check_one_row(len(query), "context")
         candidates = given if isinstance(given, Dataset) else self.encode_candidates(given)
         return to_encoded_row(self._add_fields(query).rows), candidates

@@ -119,7 +119,6 @@ class Scorer:
             self.pos_label = pipeline.classes[1]
 
     def _open_recommender(self) -> None:
-        from ffm_gpu.backends.cpu import CpuBackend
         from ffm_gpu.recommending.retriever import Retriever
         from ffm_gpu.serving.recommender import RecommenderInputs
 
@@ -127,10 +126,9 @@ class Scorer:
         assert attachment is not None
         if self._model.linear is not None:  # A matrix product takes no 16-bit factors.
             weights = replace(weights, table=self._model.read_records(slice(None)))
-        self._retriever = Retriever.unpack(
-            replace(self._state, weights=weights), CpuBackend(1), attachment
-        )
-        self._inputs = RecommenderInputs(self._retriever)
+        state, options = replace(self._state, weights=weights), DeviceOptions("cpu", 1, False)
+        self._retriever = Retriever.unpack(FFM.from_state(lambda _: state, options), attachment)
+        self._inputs = RecommenderInputs(self._retriever.sides)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the path, so that a worker process shares the file too."""

@@ -231,7 +231,11 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({"item": "user_id"}, [LOG], "user and item are both"),
         ({"recency": 1}, [LOG], "no times"),
         ({}, [LOG, None, ITEMS.assign(item_id=ITEMS.index + 900)], r"starts with \[900, 901\]"),
-        ({}, [LOG, USERS.assign(user_id=USERS["user_id"].str.upper())], "no id of the interact"),
+        (
+            {},
+            [LOG, USERS.assign(user_id=USERS["user_id"].str.upper())],
+            "'user_id' has no known id",
+        ),
         ({"search": -1}, [LOG], "search is -1"),
         ({"n_factors": 0}, [LOG], "n_factors is 0"),
     ],
@@ -243,14 +247,16 @@ def test_bad_input_is_refused(params, tables, message):
 
 def test_an_update_refuses_first_columns_that_describe_no_known_item():
     model = make().fit(LOG)
-    with pytest.raises(DataError, match="no id of the interactions"):
+    with pytest.raises(DataError, match="'item_id' has no known id"):
         model.partial_fit(LOG[:5], items=NEW_ITEMS)
     assert 100 in model.partial_fit(LOG[:5], items=NEW_ITEMS[["item_id"]]).item_ids_
 
 
 @pytest.mark.parametrize("column", ["user_id", "item_id"])
 def test_a_log_without_a_known_id_is_not_evaluated(model, column):
-    with pytest.raises(DataError, match=f"column '{column}': got 'x'; no id of this column"):
+    with pytest.raises(
+        DataError, match=rf"column '{column}' has no known id: it starts with \['x'"
+    ):
         model.evaluate(draw_log(50, 1).assign(**{column: "x"}))
 
 

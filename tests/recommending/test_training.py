@@ -8,10 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ffm_gpu import load
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.rows import Rows
+from ffm_gpu.params import Stopping
 from ffm_gpu.recommending import products, softmax
-from ffm_gpu.recommending.estimates import refit_columns
 from ffm_gpu.recommending.log import Log
-from ffm_gpu.training.fit import FitOptions, Stopping
 from ffm_gpu.utils.arrays import move
 from tests.recommending.shop import ITEMS, LOG, USERS, draw_log, make, measure_own_shelf
 
@@ -21,8 +20,8 @@ def test_a_step_follows_the_gradient_of_the_softmax():
     users, items, weights = np.array([0, 0, 1, 2, 2]), np.array([0, 1, 1, 2, 3]), np.arange(1.0, 6)
     log = pd.DataFrame({"user_id": users, "item_id": items})
     params = {"device": "reference", "n_factors": 2, "l2": 0.1, "batch_size": 5}
-    fitted = make(**params).fit(log, items={"item_id": range(4), "kind": list("abab")}).fitted_
-    model, sides = fitted.model, fitted.retriever.sides
+    fitted = make(**params).fit(log, items={"item_id": range(4), "kind": list("abab")})
+    model, sides = fitted.model_, fitted.retriever_.sides
     table, history = model.state.weights.table, Log(users, items, weights, np.zeros(5)).to_history()
     weights = (1 + np.log(weights)) / (1 + np.log(weights)).mean()
     queries, candidates = sides.make_queries(users, None), sides.make_items()
@@ -47,7 +46,7 @@ def test_a_step_follows_the_gradient_of_the_softmax():
         table[cell] = before[cell]
     model.state.weights.state.clear()
     data = softmax.TrainingSet(history, history, sides, 0)
-    softmax.train(model, data, FitOptions(Stopping(1)))
+    softmax.train(model, data, Stopping(1))
     assert model.history[0].train_loss == pytest.approx(loss / 5)
     assert abs(gradient).max() > 0.1
     step = softmax._RATE * gradient / np.sqrt(softmax._INITIAL_ACCUMULATOR + gradient**2)
@@ -128,11 +127,10 @@ def test_a_search_keeps_up_with_changed_tastes_and_can_be_skipped_next_time():
 
 def test_refitting_the_columns_changes_no_trained_vector():
     model = make().fit(LOG, USERS, ITEMS)
-    retriever = model.fitted_.retriever
-    retriever.state.weights.table[1 : 1 + len(USERS), 8:14] += 1
+    model.model_.state.weights.table[1 : 1 + len(USERS), 8:14] += 1
     before = model.user_vectors()
-    refit_columns(
-        retriever.state.weights, retriever.sides, np.arange(len(USERS)), np.arange(len(ITEMS))
+    softmax.refit_columns(
+        model.model_, model.retriever_.sides, np.arange(len(USERS)), np.arange(len(ITEMS))
     )
     assert_allclose(model.user_vectors(), before, atol=1e-5)
     new = model.user_vectors({"user_id": "new", "club": "c1"})[0]
