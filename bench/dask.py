@@ -15,7 +15,8 @@ from distributed import Client, LocalCluster
 
 import ffm_gpu.dask
 from bench.report import describe_hardware
-from bench.workloads import CTR_39, WORKLOADS
+from bench.synthetic import CTR_39
+from bench.workloads import WORKLOADS
 from ffm_gpu import FFM, Dataset, WorkerError
 from ffm_gpu.dask import ShardedFFM
 

@@ -18,7 +18,8 @@ import pyarrow as pa
 
 from bench import process
 from bench.report import describe_hardware
-from bench.workloads import CTR_39, WORKLOADS
+from bench.synthetic import CTR_39
+from bench.workloads import WORKLOADS
 from ffm_gpu import FFM, Dataset, FFMClassifier, Scorer, load, metrics
 from ffm_gpu.flights import split_flights
 

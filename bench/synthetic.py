@@ -15,6 +15,13 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.utils.arrays import Array, namespace
 from ffm_gpu.utils.hashing import derive_key, mix
 
+CTR_39 = (
+    *(40, 110, 120, 50, 220, 110, 85, 70, 85, 10, 35, 45, 60),
+    *(1458, 555, 193949, 138801, 306, 19, 11970, 634, 4, 42646, 5178, 192773, 3175, 27),
+    *(11422, 181075, 11, 4654, 2032, 5, 189657, 18, 16, 59697, 86, 45571),
+)
+"""How many features each field has: 13 binned counts and 26 categories, as in Criteo's log."""
+
 _ZIPF_EXPONENT = 1.1
 _FIELD_GAPS = (1, 3)  # Each field interacts with the fields this far ahead, and behind.
 _MEAN_LOGIT, _LOGIT_SPREAD = -1.5, 1.5  # About a quarter of the rows click, as in Criteo's log.

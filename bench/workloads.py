@@ -8,17 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bench.synthetic import ClickLog
+from bench.synthetic import CTR_39, ClickLog
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.flights import load_flights
 
 CRITEO_ROWS = 45_840_617
-CTR_39 = (
-    *(40, 110, 120, 50, 220, 110, 85, 70, 85, 10, 35, 45, 60),
-    *(1458, 555, 193949, 138801, 306, 19, 11970, 634, 4, 42646, 5178, 192773, 3175, 27),
-    *(11422, 181075, 11, 4654, 2032, 5, 189657, 18, 16, 59697, 86, 45571),
-)
-"""How many features each field has: 13 binned counts and 26 categories, as in Criteo's log."""
 
 LOGS = Path(__file__).parents[1] / "build" / "logs"
 """Where real logs lie, in the form that docs/quality.md gives. Their terms keep them out of git."""
@@ -73,7 +67,7 @@ class Workload:
 @cache
 def _read_log(path: Path) -> list[Dataset]:
     """With a feature for each column, as a user of libffm would convert it."""
-    from bench.quality import binning, tables  # They import this module.
+    from bench.quality import binning, tables  # They need pandas.
 
     return binning.convert(tables.read_log(path), binning.BINNINGS[-1])
 

@@ -42,35 +42,37 @@ _MOST_RECENCY = 20
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CommonParams:
-    n_factors: int | Literal["auto"] = "auto"
-    learning_rate: float | Literal["auto"] = Settings.learning_rate
-    learning_rate_scale: float | Literal["auto"] = "auto"
-    l2: float | Literal["auto"] = Settings.l2
-    l1: float | Literal["auto"] = Settings.l1
-    optimizer: OptimizerName = Settings.optimizer
-    normalize: bool = Settings.normalize
-    linear: bool = Settings.linear
-    field_aware: bool = Settings.field_aware
-    batch_size: int | Literal["auto"] = Settings.batch_size
+    """What the classifier and the regressor share, in the order of their help."""
+
+    time: str = "auto"
+    roles: Mapping[Any, str] | None = None
+    search: bool | int | Literal["auto"] = "auto"
+    device: str = "auto"
+    random_state: int | np.random.RandomState | None = None
     n_epochs: int | None = Stopping.n_epochs
     max_epochs: int = Stopping.max_epochs
     patience: int = Stopping.patience
     held_out: float = Stopping.held_out
-    time: str = "auto"
     eval_metric: EvalMetric = None
-    search: bool | int | Literal["auto"] = "auto"
-    roles: Mapping[Any, str] | None = None
+    n_factors: int | Literal["auto"] = "auto"
+    field_aware: bool = Settings.field_aware
+    linear: bool = Settings.linear
+    normalize: bool = Settings.normalize
+    optimizer: OptimizerName = Settings.optimizer
+    learning_rate: float | Literal["auto"] = Settings.learning_rate
+    learning_rate_scale: float | Literal["auto"] = "auto"
+    l2: float | Literal["auto"] = Settings.l2
+    l1: float | Literal["auto"] = Settings.l1
+    batch_size: int | Literal["auto"] = Settings.batch_size
     min_count: int | Literal["auto"] = "auto"
     n_bins: int | Literal["auto"] = "auto"
     n_coarse_bins: int | Literal["auto"] = "auto"
     hash_size: int = 2**16
     n_crosses: int | Literal["auto"] = "auto"
     joins: Sequence[Sequence[Any]] | Literal["auto"] = "auto"
-    forget_after: int | None = Settings.forget_after
     fields: Any = None
-    device: str = "auto"
+    forget_after: int | None = Settings.forget_after
     n_jobs: int | None = None
-    random_state: int | np.random.RandomState | None = None
     deterministic: bool = False
     verbose: bool = False
     callbacks: Sequence[EpochFunction] | None = None
@@ -78,8 +80,8 @@ class CommonParams:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ClassifierParams(CommonParams):
-    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
     pos_label: Any = None
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
     negative_sampling_rate: float = 1.0
 
 
@@ -97,16 +99,16 @@ class RecommenderParams:
     time: str | None = None
     weight: str | None = None
     roles: Mapping[str, str] | None = None
+    search: bool | int | Literal["auto"] = True
+    n_epochs: int | None = None
+    max_epochs: int = Stopping.max_epochs
+    patience: int = 3
+    held_out: float = 0.2
     n_factors: int | Literal["auto"] = "auto"
     l2: float | Literal["auto"] = "auto"
     learning_rate_scale: float | Literal["auto"] = "auto"
     recency: float | Literal["auto"] = "auto"
     batch_size: int | Literal["auto"] = "auto"
-    n_epochs: int | None = None
-    max_epochs: int = Stopping.max_epochs
-    patience: int = 3
-    held_out: float = 0.2
-    search: bool | int | Literal["auto"] = True
     device: str = "auto"
     n_jobs: int | None = None
     random_state: int | np.random.RandomState | None = None
@@ -127,7 +129,7 @@ class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ign
     def of(cls, given: Mapping[str, Any]) -> "Params":
         """Check the `given` parameters, among which None stands for the default."""
         params = cls(**{name: value for name, value in given.items() if value is not None})
-        Settings(forget_after=params.forget_after)  # It checks that.
+        Settings(forget_after=params.forget_after)  # Only a model that grows would check it.
         check_sampling_rate(params.negative_sampling_rate)
         if isinstance(params.time, bool) or not isinstance(params.time, str | Integral):
             raise SettingError(
@@ -167,7 +169,7 @@ class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ign
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
 
     def list_for_model(self) -> dict[str, Any]:
-        """The arguments of `FFM`, but for the loss and the seed."""
+        """List the arguments of `FFM`, but for the loss and the seed."""
         given = self.pick((*_REVISABLE_SETTINGS, *_FIXED_SETTINGS, *DEVICE_PARAMS))
         unsearched = {"n_factors": DEFAULT_N_FACTORS, "learning_rate_scale": 1.0}
         return given | {name: value for name, value in unsearched.items() if is_auto(given[name])}
@@ -218,7 +220,7 @@ class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ign
         chosen: Mapping[str, Any],
         columns: Collection[str],
     ) -> Settings:
-        """The settings of a model that was trained with the `earlier` parameters, from now on.
+        """Give the settings that a model trains on with, after the `earlier` parameters.
 
         A parameter that was "auto" may now have the value that was `chosen` for it. Roles are
         fixed only for the `columns` that the model has met.
@@ -239,7 +241,7 @@ class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ign
     def adapt_to_epochs(
         self, settings: Settings, chosen: Mapping[str, Any], n_epochs: int | None
     ) -> Settings:
-        """The settings of an update on later rows.
+        """Give the settings of an update on later rows.
 
         The penalty and the rate that a search has `chosen` keep a model from learning rows by heart
         as it sees them again. A single epoch does better with the automatic ones.

@@ -57,14 +57,14 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
 
 
 def install_old_names() -> None:
-    """Call it once the modules that still exist have been imported."""
+    """Make the old names importable. Call it once today's modules have been imported."""
     for name, members in _OLD_NAMES.items():
         module = sys.modules.setdefault(f"ffm_gpu.{name}", ModuleType(f"ffm_gpu.{name}"))
         vars(module).update(members)
 
 
 def upgrade_model(attributes: dict[str, Any]) -> dict[str, Any]:
-    """What `FFM.__getstate__` would give."""
+    """Convert an old FFM's attributes to what `FFM.__getstate__` gives."""
     state = vars(attributes["_state"])
     weights, vocabulary = state["weights"], state["vocabulary"]
     header = {"format_version": _OLD_FORMAT, **vars(weights.layout)}
@@ -91,7 +91,7 @@ def upgrade_model(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_encoder(attributes: dict[str, Any]) -> dict[str, Any]:
-    """What `Encoder.__getstate__` would give."""
+    """Convert an old encoder's attributes to what `Encoder.__getstate__` gives."""
     header = {name: attributes[name] for name in ("roles", "names", "named")}
     header |= {"limits": vars(attributes["limits"]), "columns": []}
     keys, edges = [np.empty(0, np.uint64)], [np.empty(0)]
@@ -112,7 +112,7 @@ def upgrade_encoder(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_estimator(attributes: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """What an estimator's `__getstate__` would give. Its parameters were None by default."""
+    """Convert an old estimator's attributes, whose parameters were None by default."""
     derived = ("model_", "encoder_", "history_", "best_epoch_", "classes_", "n_features_in_")
     dropped = (*derived, "feature_names_in_", "_predictor")
     upgraded = {name: value for name, value in attributes.items() if name not in dropped}

@@ -1,6 +1,7 @@
 """Imports point in one direction: each layer uses only those below it."""
 
 import ast
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import ffm_gpu
 
 PACKAGE = Path(ffm_gpu.__file__).parent
+ROOT = PACKAGE.parent
 
 # From the top. Parts on one line do not import each other.
 LAYERS = [
@@ -34,9 +36,12 @@ LAYERS = [
 ]
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 MODULES = {
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
-    for path in PACKAGE.rglob("*.py")
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for folder in (PACKAGE, ROOT / "bench")
+    for path in folder.rglob("*.py")
 }
+# These do the job of their namesakes, for another device or format.
+TWINS = {"backends/cpu/optimizers.py", "encoding/onnx/fields.py", "encoding/onnx/times.py"}
 
 
 def list_imported_parts(source):
@@ -64,6 +69,8 @@ def test_a_part_imports_only_lower_layers(part):
 
 def list_imported_modules(source):
     for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
         for alias in node.names if isinstance(node, ast.ImportFrom) else ():
             name = f"{node.module}.{alias.name}"
             yield name if name in MODULES else node.module
@@ -73,3 +80,10 @@ def test_no_modules_import_each_other_in_a_circle():
     imports = {name: set(list_imported_modules(MODULES[name])) for name in MODULES}
     TopologicalSorter(imports).prepare()  # Its CycleError names the circle.
     assert "ffm_gpu.training.loop" in imports["ffm_gpu.training.fit"]
+    assert "ffm_gpu.encoding.encoder" in imports["ffm_gpu.encoding"]
+
+
+def test_no_two_files_share_a_name():
+    paths = (path.relative_to(PACKAGE) for path in PACKAGE.rglob("[!_]*.py"))
+    counts = Counter(path.name for path in paths if path.as_posix() not in TWINS)
+    assert [name for name, count in counts.items() if count > 1] == []

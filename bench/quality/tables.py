@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bench.workloads import WORKLOADS
+from bench.synthetic import CTR_39, ClickLog
 
 LABEL = "label"
 ID_SUFFIX = "_id"
@@ -135,7 +135,7 @@ def _read_csv(path: Path) -> Table:
 
 def _draw_clicks(n_rows: int) -> Table:
     """`n_rows` rows to train on, a tenth as many to validate on, and a fifth to test on."""
-    data = WORKLOADS["ctr-39"].log.take(n_rows * 13 // 10)
+    data = ClickLog(CTR_39).take(n_rows * 13 // 10)
     frame = pd.DataFrame(data.rows.features).add_prefix("field").add_suffix(ID_SUFFIX)
     return Table.cut(frame.assign(label=data.labels), [n_rows, n_rows * 11 // 10])
 

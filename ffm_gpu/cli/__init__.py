@@ -1,6 +1,6 @@
 """The `ffm-gpu` program. See docs/command-line.md.
 
-Each command is a module with `add_arguments` and `run`, whose docstring's first line is its help.
+Each command is a module with `run` and any `add_arguments`. Its docstring's first line is its help.
 """
 
 import argparse
@@ -30,15 +30,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
-        name, purpose = (
-            module.__name__.rpartition(".")[2],
-            (module.__doc__ or "").partition("\n")[0],
-        )
+        name = module.__name__.rpartition(".")[2]
+        purpose = (module.__doc__ or "").partition("\n")[0]
         command = subparsers.add_parser(name, help=purpose, description=purpose)
         command.add_argument("--device", default="auto", help="auto, cuda, cuda:N or cpu")
         command.add_argument("-s", dest="n_jobs", type=int, help="threads (default: all cores)")
         command.set_defaults(run=module.run)
-        module.add_arguments(command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
         if arguments and arguments[0] == name:  # Only this way may flags stand between the files.
             return command.parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)

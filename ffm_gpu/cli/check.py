@@ -1,7 +1,7 @@
 """Train and score small cases on a device, and compare them with the oracle."""
 
 import platform
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -43,10 +43,6 @@ class _Setup(NamedTuple):
 
 _Case = Callable[[_Setup, _Setup], tuple[Array, Array]]
 """Takes the device and the oracle, and gives the numbers of each."""
-
-
-def add_arguments(command: ArgumentParser) -> None:
-    """Add none: this command has only the flags that all share."""
 
 
 def run(options: Namespace) -> None:

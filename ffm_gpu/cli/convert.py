@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.paths import claim_output, is_recommender
-from ffm_gpu.estimators.loading import export_libffm, export_onnx, load, read_pipeline
-from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.cli.output import claim_output
+from ffm_gpu.estimators.loading import export_libffm, export_onnx, read_model, require_pipeline
 from ffm_gpu.formats.model_file import Precision
+from ffm_gpu.formats.peers import detect_writer
 
 _OWN_FORMATS: dict[str, Precision | None] = {
     "ffm-gpu": None,
@@ -42,18 +42,13 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     claim_output(options.output, options.model, is_model=True)
     counterpart = "libffm" if detect_writer(options.model) == "ffm_gpu" else "ffm-gpu"
-    format_name = options.to or _FORMATS_BY_SUFFIX.get(
-        Path(options.output).suffix.lower(), counterpart
-    )
-    if format_name in _OWN_FORMATS and is_recommender(options.model):
-        load(options.model, options.device).save(options.output, serving=_OWN_FORMATS[format_name])
-        return
-    pipeline = read_pipeline(
-        options.model, flags.get_device_options(options), normalize=options.norm
-    )
+    by_suffix = _FORMATS_BY_SUFFIX.get(Path(options.output).suffix.lower())
+    format_name = options.to or by_suffix or counterpart
+    model = read_model(options.model, flags.get_device_options(options), normalize=options.norm)
     if format_name in _OWN_FORMATS:
-        pipeline.save(options.output, serving=_OWN_FORMATS[format_name])
+        model.save(options.output, serving=_OWN_FORMATS[format_name])
         return
+    pipeline = require_pipeline(model, options.model)
     _EXPORTS[format_name](pipeline, options.output)
     if pipeline.encoder and format_name != "onnx-raw":
         otherwise = "pass --to onnx-raw, or " if format_name == "onnx" else ""

@@ -1,30 +1,18 @@
 """Train and score on a bundled table of flights."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
 
 from ffm_gpu import metrics
-from ffm_gpu.cli.reports import (
-    LossTable,
-    TrialTable,
-    print_choice,
-    print_columns,
-    print_start,
-    print_stop,
-)
+from ffm_gpu.cli.reports import add_reports, print_stop
 from ffm_gpu.estimator_params import Params
 from ffm_gpu.losses import LOGISTIC
-from ffm_gpu.pipelines.call import FitCall, Hooks
+from ffm_gpu.pipelines.call import FitCall
 from ffm_gpu.pipelines.fit_pipeline import fit_pipeline
-from ffm_gpu.pipelines.pipeline import Pipeline
 
 _PAST_SHARE = 0.8
-
-
-def add_arguments(command: ArgumentParser) -> None:
-    """Add none: this command has only the flags that all share."""
 
 
 def run(options: Namespace) -> None:
@@ -36,14 +24,7 @@ def run(options: Namespace) -> None:
     is_past = np.arange(rows.n_rows) < _PAST_SHARE * rows.n_rows
     past = replace(rows, columns=rows.columns | {"late": late}).select(is_past)
     params = Params(device=options.device, n_jobs=options.n_jobs, random_state=0)
-    params.callbacks = [LossTable(LOGISTIC)]
-
-    def introduce(pipeline: Pipeline) -> None:
-        print_choice(pipeline)
-        print_columns(pipeline, None)
-        print_start(pipeline)
-
-    call = FitCall(params, LOGISTIC, hooks=Hooks(introduce, on_trial=TrialTable(None)))
+    call = add_reports(FitCall(params, LOGISTIC))
     pipeline = fit_pipeline(Source([past], "late", in_memory=True), None, call)
     print_stop(pipeline.model)
 

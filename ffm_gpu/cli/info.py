@@ -11,17 +11,11 @@ from typing import Any
 import numpy as np
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.paths import (
-    check_plot,
-    expecting_text_to_score,
-    is_recommender,
-    open_files,
-    save_plot,
-)
+from ffm_gpu.cli.output import check_plot, save_plot
 from ffm_gpu.data.files import Files
 from ffm_gpu.errors import DataError, SettingError, make_printable
-from ffm_gpu.estimators.loading import load, read_pipeline
-from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.estimators.loading import read_model
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.params import check_integer
 from ffm_gpu.pipelines.pipeline import Pipeline
 
@@ -52,13 +46,13 @@ def run(options: Namespace) -> None:
         check_plot(options.plot, options.model)
     writer = detect_writer(options.model)
     facts: dict[str, Any] = {"written by": writer, "bytes": Path(options.model).stat().st_size}
-    if is_recommender(options.model):
-        _print_facts(facts | dict(_list_recommender_facts(options)), options.json)
-        return
     # Without rows, normalising scales every pair alike, so xLearn's file need not come with it.
     is_guessed = writer == "xLearn" and options.norm is None and not options.rows
     normalize = True if is_guessed else options.norm
-    pipeline = read_pipeline(options.model, flags.get_device_options(options), normalize=normalize)
+    pipeline = read_model(options.model, flags.get_device_options(options), normalize=normalize)
+    if not isinstance(pipeline, Pipeline):
+        _print_facts(facts | dict(_list_recommender_facts(pipeline, options)), options.json)
+        return
     selected = pipeline if options.label is None else pipeline.select_class(options.label)
     if options.column is not None:
         if selected.model.state.n_scores > 1:
@@ -70,7 +64,7 @@ def run(options: Namespace) -> None:
     if writer != "ffm_gpu":
         unrecorded = ["learning_rate", "l2", "batch_size", *["normalize"] * is_guessed]
         facts |= dict.fromkeys(unrecorded, None if options.json else "not recorded")
-    rows = open_files([options.rows], options) if options.rows else None
+    rows = flags.open_files([options.rows], options) if options.rows else None
     summary = pipeline.summarize(rows) if pipeline.encoder else []
     if options.json:
         _print_facts(facts | {"columns": [line._asdict() for line in summary]}, as_json=True)
@@ -107,12 +101,11 @@ def _list_facts(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
             yield "negative_sampling_rate", pipeline.params.negative_sampling_rate
 
 
-def _list_recommender_facts(options: Namespace) -> Iterator[tuple[str, Any]]:
+def _list_recommender_facts(recommender: Any, options: Namespace) -> Iterator[tuple[str, Any]]:
     if options.rows or options.plot or options.column is not None or options.label is not None:
         raise SettingError(
             f"{options.model} is a recommender; drop --rows, --plot, --column and --class."
         )
-    recommender = load(options.model, "cpu")
     model, retriever = recommender.model_, recommender.retriever_
     sides = retriever.sides
     yield "predicts", f"the best {sides.items.name} for each {sides.users.name}"
@@ -168,7 +161,7 @@ def _report_importance(pipeline: Pipeline, rows: Files | None, options: Namespac
     from ffm_gpu.explaining import measure_importance, plot_importance
 
     try:
-        with expecting_text_to_score(rows.paths if rows else [], options):
+        with flags.expecting_text(rows.paths if rows else [], options.model):
             importance = measure_importance(pipeline, rows)
     except DataError:
         if options.rows:

@@ -13,13 +13,12 @@ from functools import partial
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.output import writing_table
-from ffm_gpu.cli.paths import claim_output, expecting_text_to_score, open_files
+from ffm_gpu.cli.output import claim_output, writing_table
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.files import Files, is_named_parquet
 from ffm_gpu.data.libffm import writing_numbers
 from ffm_gpu.errors import DataError, FFMError, SettingError
-from ffm_gpu.estimators.loading import read_pipeline
+from ffm_gpu.estimators.loading import read_model, require_pipeline
 from ffm_gpu.metrics import RunningMetrics
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.utils.arrays import Array
@@ -50,34 +49,25 @@ def add_arguments(command: ArgumentParser) -> None:
     purpose = "predict as if every row's offset were 0"
     either.add_argument("--no-offset", dest="offset", action="store_const", const=0.0, help=purpose)
     purpose = "write this column beside the prediction, as CSV or Parquet; repeatable"
-    tables.add_argument(
-        "--id",
-        dest="ids",
-        metavar="COLUMN",
-        type=str.strip,
-        action="append",
-        default=[],
-        help=purpose,
-    )
+    repeated: dict[str, Any] = {"action": "append", "default": [], "type": str.strip}
+    tables.add_argument("--id", dest="ids", metavar="COLUMN", help=purpose, **repeated)
 
 
 def run(options: Namespace) -> None:
-    files, device_options = open_files(options.test, options), flags.get_device_options(options)
+    files, devices = flags.open_files(options.test, options), flags.get_device_options(options)
     inputs = *files.paths, options.model
     try:
-        pipeline = read_pipeline(
-            options.model, device_options, only_scores=True, normalize=options.norm
-        )
+        model = read_model(options.model, devices, only_scores=True, normalize=options.norm)
+        pipeline = require_pipeline(model, options.model)
     except (FFMError, OSError):
         if not options.ids:  # Swapped arguments should be named as that, and not as a bad model.
             claim_output(options.output, *inputs, is_model=False)
         raise
     ids: list[Any] = []  # the cells of the columns of --id, in the block that is being scored
-    if isinstance(options.offset, str) and not pipeline.encoder:
-        raise SettingError(f"--offset is for tables, but {options.model} was not trained on one.")
+    if not pipeline.encoder and (options.ids or isinstance(options.offset, str)):
+        flag = "--id" if options.ids else "--offset"
+        raise SettingError(f"{flag} is for tables, but {options.model} was not trained on one.")
     if options.ids or pipeline.model.state.n_scores > 1 or is_named_parquet(options.output):
-        if options.ids and not pipeline.encoder:
-            raise SettingError(f"--id is for tables, but {options.model} was not trained on one.")
         names = [*options.ids, *_name_predictions(pipeline, options)]
         claim_output(options.output, *inputs, is_model=False, names=names)
         output = _writing_beside(ids, options.output, names)
@@ -89,7 +79,7 @@ def run(options: Namespace) -> None:
             blocks = _read_table(pipeline, files, options, ids)
             measures = _write_scores(pipeline, blocks, options, write)
         else:  # One measure, as libffm prints.
-            with expecting_text_to_score(files.paths, options):
+            with flags.expecting_text(files.paths, options.model):
                 blocks = files.scan(options.n_jobs, pipeline.model.settings.field_aware)
                 blocks = (data.with_offset(options.offset) for data in blocks)
                 measures = _write_scores(pipeline, blocks, options, write)
@@ -107,7 +97,7 @@ def _write_scores(
     options: Namespace,
     write: Callable[[Array], None],
 ) -> dict[str, float]:
-    """Gives the measures, if all rows have labels."""
+    """Write the scores of all blocks, and give their measures if all rows have labels."""
     loss = pipeline.model.state.loss
     measures, labels = RunningMetrics(loss), loss.label_reader()
     n_rows, n_labelled, extremes, source = 0, 0, set[float](), ""
@@ -147,7 +137,7 @@ def _name_predictions(pipeline: Pipeline, options: Namespace) -> list[str]:
 def _writing_beside(
     ids: list[Any], path: str, names: list[str]
 ) -> Iterator[Callable[[Array], None]]:
-    """Gives a function that writes predictions, beside the columns that `ids` holds by then."""
+    """Give a function that writes predictions, beside the columns that `ids` holds by then."""
     with writing_table(path, names) as write:
         yield partial(write, ids)
 
@@ -155,7 +145,10 @@ def _writing_beside(
 def _read_table(
     pipeline: Pipeline, files: Files, options: Namespace, ids: list[Any]
 ) -> Iterator[Dataset]:
-    """Once some rows lack their labels, no later block has any. Each block's ids go to `ids`."""
+    """Read and encode a table's blocks, and put each one's columns of `--id` into `ids`.
+
+    Once some rows lack their labels, no later block has any.
+    """
     from ffm_gpu.data import arrow
     from ffm_gpu.encoding.passes import TableBlock
     from ffm_gpu.pipelines.labels import Labels

@@ -6,25 +6,21 @@ from contextlib import suppress
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.output import writing_table
-from ffm_gpu.cli.paths import claim_output, open_files
+from ffm_gpu.cli.flags import Flag, open_files
+from ffm_gpu.cli.output import claim_output, writing_table
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.estimators.loading import load
-from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.params import check_integer
 
-_TRAINING_FLAGS: flags.Flags = {
-    "user": ("--user", {"metavar": "COLUMN", "help": "of the users' ids (default user_id)"}),
-    "item": ("--item", {"metavar": "COLUMN", "help": "of the items' ids (default item_id)"}),
-    "time": ("--time", {"metavar": "COLUMN", "help": "validate on each user's latest items"}),
-    **{name: flags.TABLE_FLAGS[name] for name in ("weight", "roles")},
-    **{
-        name: flags.MODEL_FLAGS[name]
-        for name in ("n_factors", "l2", "learning_rate_scale", "batch_size", "random_state")
-    },
-    "recency": ("--recency", {"type": float, "help": "how much more late items count"}),
-    "n_epochs": ("-t", {"type": int, "help": "epochs (default: stop early)"}),
-    "search": ("--no-search", {"action": "store_false", "help": "try only the defaults"}),
+_SHARED = "weight time roles n_factors l2 learning_rate_scale batch_size random_state"
+_TRAINING_FLAGS = {
+    "user": Flag("--user", "of the users' ids (default user_id)", metavar="COLUMN"),
+    "item": Flag("--item", "of the items' ids (default item_id)", metavar="COLUMN"),
+    **{name: flags.FLAGS[name] for name in _SHARED.split()},
+    "recency": Flag("--recency", "how much more late items count", type=float),
+    "n_epochs": Flag("-t", "epochs (default: stop early)", type=int),
+    "search": Flag("--no-search", "try only the defaults", action="store_false"),
 }
 _FILE_FLAGS = {
     "users": "a table of the users' ids and their columns",
@@ -47,7 +43,7 @@ def add_arguments(command: ArgumentParser) -> None:
     command.add_argument("--keep-seen", action="store_true", help="also items that a user has")
     for name, purpose in _FILE_FLAGS.items():
         command.add_argument(f"--{name}", metavar="FILE", help=purpose)
-    flags.add_flags(command.add_argument_group("training"), _TRAINING_FLAGS)
+    flags.add_flags(command.add_argument_group("training"), *_TRAINING_FLAGS, flags=_TRAINING_FLAGS)
     flags.add_table_group(command)
 
 
@@ -71,7 +67,7 @@ def run(options: Namespace) -> None:
         model = FFMRecommender(device=options.device, n_jobs=options.n_jobs, random_state=0)
     elif not isinstance(model := load(path, options.device, options.n_jobs), FFMRecommender):
         raise SettingError(f"{path} is not a recommender; use ffm-gpu predict, or pass a log.")
-    model.set_params(**params | ({"roles": dict(params["roles"])} if "roles" in params else {}))
+    model.set_params(**params)
 
     paths = {name: getattr(options, name) for name in _FILE_FLAGS if name not in ("init", "save")}
     inputs = *log.paths, *paths.values()

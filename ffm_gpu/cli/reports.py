@@ -1,26 +1,45 @@
-"""What `train` prints as it goes."""
+"""What `train` and `demo` print as they go."""
 
 import csv
 import io
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS
+from ffm_gpu.cli.flags import FLAGS
 from ffm_gpu.errors import make_printable
 from ffm_gpu.losses import Loss
 from ffm_gpu.model import FFM
+from ffm_gpu.pipelines.call import FitCall
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.search.trials import Trial
 from ffm_gpu.state import Epoch
 
 
+def add_reports(call: FitCall, valid: Any = None) -> FitCall:
+    """Make a fit print its trials, its choice, its columns and its epochs."""
+
+    def on_start(pipeline: Pipeline) -> None:
+        call.hooks.on_start(pipeline)
+        if pipeline.search and not call.earlier:
+            print(f"\nChose: --no-search {_write_flags(pipeline.search.best_params)}\n")
+        if pipeline.encoder:
+            _print_columns(pipeline, valid and (block.table for block, _ in valid.split()))
+        _print_start(pipeline)
+
+    metric = str(call.params.eval_metric or "")
+    params = replace(call.params, callbacks=[LossTable(call.loss, metric)])
+    hooks = call.hooks._replace(on_start=on_start, on_trial=TrialTable(metric))
+    return replace(call, params=params, hooks=hooks)
+
+
 class LossTable:
     """Prints each epoch as a line of libffm's table, whose times are cumulative."""
 
-    def __init__(self, loss: Loss, metric: str | None = None) -> None:
+    def __init__(self, loss: Loss, metric: str) -> None:
         self._loss, self._metric = "logloss" if loss.is_classification else "loss", metric
         self._seconds, self._has_header = 0.0, False
 
@@ -42,7 +61,7 @@ class LossTable:
 class TrialTable:
     """Prints each trial with the flags in which it differs from the best one before it."""
 
-    def __init__(self, metric: str | None) -> None:
+    def __init__(self, metric: str) -> None:
         self._metric = metric or "loss"
         self._best: dict[str, Any] | None = None
 
@@ -53,13 +72,13 @@ class TrialTable:
         changes = {name: value for name, value in trial.params.items() if value != best.get(name)}
         value = trial.valid_loss if trial.valid_metric is None else trial.valid_metric
         shown = "" if value is None else f"{value:.5f}"
-        flags = write_flags(changes) or "no joins"
+        flags = _write_flags(changes) or "no joins"
         print(f"{trial.number:5} {shown:>11}  {trial.outcome:9}  {flags}", flush=True)
         self._best = trial.params if trial.outcome == "better" else best
 
 
-def write_flags(params: dict[str, Any]) -> str:
-    """The flags that set these parameters of a search."""
+def _write_flags(params: dict[str, Any]) -> str:
+    """Write the flags that set these parameters of a search."""
     words = []
     for name, value in params.items():
         if name == "joins":
@@ -67,7 +86,7 @@ def write_flags(params: dict[str, Any]) -> str:
         elif name == "max_epochs":
             words += ["-t", str(value), "--auto-stop"]
         else:
-            words += [(MODEL_FLAGS | TABLE_FLAGS)[name][0], f"{value:g}"]
+            words += [FLAGS[name].word, f"{value:g}"]
     return make_printable(shlex.join(words))
 
 
@@ -77,12 +96,7 @@ def _write_join(names: Iterable[str]) -> str:
     return line.getvalue()
 
 
-def print_choice(pipeline: Pipeline) -> None:
-    if pipeline.search:
-        print(f"\nChose: --no-search {write_flags(pipeline.search.best_params)}\n")
-
-
-def print_columns(pipeline: Pipeline, tables: Any) -> None:
+def _print_columns(pipeline: Pipeline, tables: Any) -> None:
     summary = pipeline.summarize(tables)
     summary[:] = [line._replace(drift=None) for line in summary]  # `info --rows` shows it.
     print(summary)
@@ -92,7 +106,7 @@ def print_columns(pipeline: Pipeline, tables: Any) -> None:
         print("For one number, such as a rating or a count, pass --loss squared or --loss poisson.")
 
 
-def print_start(pipeline: Pipeline) -> None:
+def _print_start(pipeline: Pipeline) -> None:
     """Say how the model did on an update's rows, and which rows the fit has held out."""
     info = pipeline.model.state.training_info
     if (loss := info["loss_before"]) is not None:
@@ -110,7 +124,7 @@ def print_stop(model: FFM) -> None:
 
 
 def print_folds(folds: Iterable[dict[str, float]]) -> None:
-    """A line for each fold as it ends, and then their means and standard deviations."""
+    """Print a line for each fold as it ends, and then their means and standard deviations."""
 
     def print_line(title: object, cells: Iterable[str]) -> None:
         print(f"{title:>4}" + "".join(f" {cell:>12}" for cell in cells), flush=True)

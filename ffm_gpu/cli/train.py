@@ -10,33 +10,25 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.flags import MODEL_FLAGS, TABLE_FLAGS, pick
+from ffm_gpu.cli.flags import FLAGS, MODEL_FLAGS, TABLE_FLAGS, add_flags, open_files, pick
 from ffm_gpu.cli.folds import cross_validate
-from ffm_gpu.cli.paths import check_plot, claim_output, expecting_text, open_files, save_plot
-from ffm_gpu.cli.reports import (
-    LossTable,
-    TrialTable,
-    print_choice,
-    print_columns,
-    print_folds,
-    print_start,
-    print_stop,
-)
+from ffm_gpu.cli.output import check_plot, claim_output, save_plot
+from ffm_gpu.cli.reports import add_reports, print_folds, print_stop
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.files import Files
 from ffm_gpu.errors import SettingError
 from ffm_gpu.estimator_params import Params, pick_roles
-from ffm_gpu.estimators.loading import read_pipeline
-from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.estimators.loading import read_model, require_pipeline
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.losses import LOGISTIC, SoftmaxLoss
 from ffm_gpu.metrics import Metric
 from ffm_gpu.model import FFM
-from ffm_gpu.params import Settings, Stopping, check_integer, is_auto
+from ffm_gpu.params import Settings, check_integer, is_auto
 from ffm_gpu.pipelines.call import FitCall, Hooks
 from ffm_gpu.pipelines.fit_pipeline import fit_pipeline
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.training.callbacks import deferring_interrupts
-from ffm_gpu.training.checkpoint import CheckpointFile, make_checkpoint_file, read_checkpoint
+from ffm_gpu.training.checkpoint import make_checkpoint_file, read_checkpoint
 from ffm_gpu.training.targets import count_classes
 from ffm_gpu.utils.atomic import check_room, is_replaced
 
@@ -44,6 +36,12 @@ if TYPE_CHECKING:
     from ffm_gpu.pipelines.source import Source
 
 _FREE_WITH_FROM = ("weight", "offset", "time", "random_state", "deterministic", "forget_after")
+_GROUPS = {
+    "the model": "n_factors field_aware linear normalize",
+    "the optimiser": "optimizer learning_rate learning_rate_scale l2 l1 batch_size",
+    "encoding a table": "min_count n_bins n_coarse_bins hash_size n_crosses joins",
+    "labels": "loss tweedie_power weight offset pos_label class_weight negative_sampling_rate",
+}
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -51,24 +49,29 @@ def add_arguments(command: ArgumentParser) -> None:
     purpose = "files, folders or patterns of libffm text, or of tables with --label; "
     purpose += "the last of several is MODEL (default ./TRAIN.model)"
     command.add_argument("paths", metavar="TRAIN", nargs="+", help=purpose)
-    command.add_argument("-t", dest="n_epochs", type=int, help="epochs (default: stop early)")
-    command.add_argument("-p", dest="valid", metavar="FILE", help="rows to validate on")
-    command.add_argument("--auto-stop", action="store_true", help="stop early, by epoch -t at most")
-    command.add_argument("--quiet", action="store_true", help="print nothing")
-    command.add_argument("--plot", metavar="FILE", help="draw the learning curve, as PNG or SVG")
-    purpose = "a note to save in MODEL, for info to print; repeatable"
-    command.add_argument("--metadata", metavar="KEY=VALUE", action="append", help=purpose)
-    flags.add_flags(command, MODEL_FLAGS)
-    group = command.add_argument_group("choosing and measuring a model")
+
+    group = command.add_argument_group("start here")
+    group.add_argument("--label", metavar="COLUMN", help="what to predict; makes TRAIN a table")
+    add_flags(group, "time", "roles")
     either = group.add_mutually_exclusive_group()
     purpose = "try up to N settings (default: some for a table, none for libffm text)"
     either.add_argument("--search", metavar="N", type=int, help=purpose)
     either.add_argument(
         "--no-search", dest="search", action="store_const", const=0, help="fit once"
     )
+    add_flags(group, "random_state")
+
+    group = command.add_argument_group("stopping and measuring")
+    group.add_argument("-t", dest="n_epochs", type=int, help="epochs (default: stop early)")
+    group.add_argument("-p", dest="valid", metavar="FILE", help="rows to validate on")
+    group.add_argument("--auto-stop", action="store_true", help="stop early, by epoch -t at most")
     purpose = "what to stop and to search on (default: the loss)"
     group.add_argument("--metric", choices=["log_loss", "auc", "rmse", "accuracy"], help=purpose)
     group.add_argument("--cv", metavar="N", type=int, help="first cross-validate on N folds")
+    for title, names in _GROUPS.items():
+        add_flags(command.add_argument_group(title), *names.split())
+    flags.add_table_group(command)
+
     group = command.add_argument_group("large data and long runs")
     flags.add_memory_flag(group)
     group.add_argument("--cache-dir", metavar="FOLDER", help="for streamed rows (default /var/tmp)")
@@ -77,9 +80,13 @@ def add_arguments(command: ArgumentParser) -> None:
     group.add_argument("--from", dest="start", metavar="MODEL", help="grow it, and train it on")
     purpose = "with --from, train on labels that look broken, after a real change"
     group.add_argument("--no-check-labels", dest="check_labels", action="store_false", help=purpose)
-    tables = flags.add_table_group(command)
-    tables.add_argument("--label", metavar="COLUMN", help="what to predict; makes TRAIN a table")
-    flags.add_flags(tables, TABLE_FLAGS)
+    add_flags(group, "forget_after", "deterministic")
+
+    group = command.add_argument_group("output")
+    group.add_argument("--quiet", action="store_true", help="print nothing")
+    group.add_argument("--plot", metavar="FILE", help="draw the learning curve, as PNG or SVG")
+    purpose = "a note to save in MODEL, for info to print; repeatable"
+    group.add_argument("--metadata", metavar="KEY=VALUE", action="append", help=purpose)
 
 
 def run(options: Namespace) -> None:
@@ -92,8 +99,7 @@ def run(options: Namespace) -> None:
     FFM(1, 1, device="reference", **given)
     if options.plot:
         check_plot(options.plot, model_path)
-    _check_checkpoint(options, model_path)
-    _check_flags(options)
+    _check_flags(options, model_path)
     metadata = _read_metadata(options.metadata)
     started: list[Pipeline] = []
 
@@ -122,18 +128,14 @@ def _name_model(path: str) -> str:
     return f"{Path(path).name or Path(path).resolve().name}.model"
 
 
-def _check_checkpoint(options: Namespace, model_path: str) -> None:
-    if _open_checkpoint(options) is None:
-        return
-    others = (Path(path).resolve() for path in (model_path, options.start) if path)
-    if Path(options.checkpoint).resolve() in others:
-        raise SettingError(
-            f"--checkpoint is {options.checkpoint}, as is a model; name a file of its own."
-        )
-    read_checkpoint(options.checkpoint)
-
-
-def _check_flags(options: Namespace) -> None:
+def _check_flags(options: Namespace, model_path: str) -> None:
+    if make_checkpoint_file(options.checkpoint, options.checkpoint_every):
+        models = (Path(path).resolve() for path in (model_path, options.start) if path)
+        if Path(options.checkpoint).resolve() in models:
+            raise SettingError(
+                f"--checkpoint is {options.checkpoint}, as is a model; name a file of its own."
+            )
+        read_checkpoint(options.checkpoint)
     if options.search is not None:
         check_integer("--search", options.search, least=0)
     if options.cv is not None:
@@ -176,12 +178,10 @@ def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: Hooks) -
     """Open the rows and train. Their cache ends with this call, and leaves room for the model."""
     files = open_files(inputs, options)
     valid_files = open_files([options.valid], options) if options.valid else None
-    claim_output(
-        model_path, *files.paths, *(valid_files.paths if valid_files else ()), is_model=True
-    )
-    stopping = _plan_epochs(options)
+    valid_paths = valid_files.paths if valid_files else []
+    claim_output(model_path, *files.paths, *valid_paths, is_model=True)
     earlier = _read_earlier(options) if options.start else None
-    call = _plan_fit(options, stopping, earlier)
+    call = _plan_fit(options, earlier)
     is_table = options.label or (earlier and earlier.encoder)
     train, valid = (_open_table if is_table else _open_text)(options, files, valid_files, earlier)
     if isinstance(train, RowSource) and call.loss.n_scores > 1 and not earlier:
@@ -190,40 +190,19 @@ def _fit(options: Namespace, inputs: list[str], model_path: str, hooks: Hooks) -
         folds, measures = cross_validate(train, valid, call, options.cv, files.budget)
         print(f"Cross-validating on {folds.describe()}.")
         print_folds(measures)
-
-    def introduce(pipeline: Pipeline) -> None:
-        hooks.on_start(pipeline)
-        if not (options.quiet or earlier):
-            print_choice(pipeline)
-        if not options.quiet and is_table and not isinstance(valid, RowSource):
-            print_columns(pipeline, valid and (block.table for block, _ in valid.split()))
-        if not options.quiet:
-            print_start(pipeline)
-
-    own_hooks = hooks._replace(on_start=introduce)
-    if not options.quiet:
-        metric = options.metric or str(call.params.eval_metric or "")
-        params = replace(call.params, callbacks=[LossTable(call.loss, metric)])
-        call = replace(call, params=params)
-        own_hooks = own_hooks._replace(on_trial=TrialTable(metric))
-    call = replace(call, checkpoint=_open_checkpoint(options), hooks=own_hooks)
-    return fit_pipeline(train, valid, call)
-
-
-def _plan_epochs(options: Namespace) -> Stopping:
-    if options.n_epochs is None:
-        return Stopping(n_epochs=1 if options.start and not options.auto_stop else None)
-    n_epochs = check_integer("n_epochs", options.n_epochs)
-    return Stopping(max_epochs=n_epochs) if options.auto_stop else Stopping(n_epochs)
+    checkpoint = make_checkpoint_file(options.checkpoint, options.checkpoint_every)
+    call = replace(call, checkpoint=checkpoint, hooks=hooks)
+    return fit_pipeline(train, valid, call if options.quiet else add_reports(call, valid))
 
 
 def _read_earlier(options: Namespace) -> Pipeline:
     """Read the model of `--from`. Flags may repeat its settings, so one script serves all days."""
-    given, stated = _list_flags(options), dict[str, Any]()
+    given, stated = pick(options), dict[str, Any]()
     if (writer := detect_writer(options.start)) != "ffm_gpu":  # A peer's file lacks these.
         stated = {name: given.get(name) for name in ("learning_rate", "l2")}
         stated |= {"normalize": given.get("normalize")} if writer == "xLearn" else {}
-    earlier = read_pipeline(options.start, flags.get_device_options(options), **stated)
+    saved = read_model(options.start, flags.get_device_options(options), **stated)
+    earlier = require_pipeline(saved, options.start)
     if earlier.field_map:
         raise SettingError(f"{options.start} takes sparse matrices; train it on in Python.")
     if options.label and not earlier.encoder:
@@ -243,70 +222,60 @@ def _read_earlier(options: Namespace) -> Pipeline:
     model.forget_after = given.get("forget_after", model.forget_after)
     for name, value in given.items():
         if name not in _FREE_WITH_FROM and value != kept[name]:
-            flag = (MODEL_FLAGS | TABLE_FLAGS)[name][0]
-            flag = "--no-norm" if (flag, value) == ("--norm", False) else flag
+            flag = "--no-norm" if (name, value) == ("normalize", False) else FLAGS[name].word
             raise SettingError(f"{flag} differs from the setting of {options.start}; leave it out.")
     return earlier
 
 
 def _merge_roles(earlier: Pipeline, options: Namespace) -> dict[Any, str] | None:
-    return {**(earlier.params.roles or {}), **_list_flags(options).get("roles", {})} or None
+    return {**(earlier.params.roles or {}), **pick(options).get("roles", {})} or None
 
 
-def _list_flags(options: Namespace) -> dict[str, Any]:
-    given = pick(options, MODEL_FLAGS | TABLE_FLAGS)
-    return given | ({"roles": dict(given["roles"])} if "roles" in given else {})
-
-
-def _plan_fit(options: Namespace, stopping: Stopping, earlier: Pipeline | None) -> FitCall:
-    given: dict[str, Any] = {"random_state": 0, "device": options.device, "n_jobs": options.n_jobs}
-    given |= _list_flags(options)
-    given.pop("weight", None)
-    given.pop("offset", None)
+def _plan_fit(options: Namespace, earlier: Pipeline | None) -> FitCall:
+    """Turn the flags into parameters. With `--from`, the model's own stand for most of them."""
+    given = {"random_state": 0, "device": options.device, "n_jobs": options.n_jobs} | pick(options)
     loss = Settings(**{n: given[n] for n in ("loss", "tweedie_power") if n in given}).make_loss()
-    if loss.is_classification:  # The parameter `loss` is a regressor's.
-        given.pop("loss", None)
-    if earlier:  # Its own parameters stand for the flags, and `-t` holds for this call alone.
-        loss, given = earlier.model.state.loss, vars(earlier.params) | {"n_epochs": None}
+    n_epochs = None if options.n_epochs is None else check_integer("n_epochs", options.n_epochs)
+    if earlier:
+        loss = earlier.model.state.loss
+        given = vars(earlier.params) | {
+            "n_epochs": None,
+            "forget_after": earlier.model.forget_after,
+        }
         given |= {
             "roles": _merge_roles(earlier, options),
-            "forget_after": earlier.model.forget_after,
-            "time": getattr(options, "time", earlier.params.time),
+            "time": pick(options).get("time", given["time"]),
         }
     else:
         for name in ("class_weight", "pos_label", "negative_sampling_rate"):
             if name in given and options.label and not loss.is_classification:
-                flag = TABLE_FLAGS[name][0]
+                flag = FLAGS[name].word
                 raise SettingError(f"{flag} is for classes; drop it or --loss {loss.name}.")
         if "tweedie_power" in given and "tweedie_power" not in loss.settings:
             raise SettingError("--tweedie-power is for --loss tweedie; add that, or drop it.")
-        is_text_default = options.search is None and not options.label
-        given |= {
-            "n_epochs": stopping.n_epochs,
-            "search": False if is_text_default else options.search,
-        }
-    if options.auto_stop and options.n_epochs:
-        given["max_epochs"] = stopping.max_epochs
+        # The rows have the weight and the offset, and the parameter `loss` is a regressor's.
+        for name in ("weight", "offset", *["loss"] * loss.is_classification):
+            given.pop(name, None)
+        given["search"] = False if options.search is None and not options.label else options.search
+        given["n_epochs"] = None if options.auto_stop else n_epochs
+    if options.auto_stop and n_epochs:
+        given["max_epochs"] = n_epochs
     if options.metric:
         given["eval_metric"] = options.metric
     params = Params.of(given | {"verbose": False, "callbacks": None})
     Metric.of(params.eval_metric, loss)
-    call = FitCall(
-        params, loss, earlier, stopping.n_epochs if earlier else None, options.check_labels
-    )
+    # In an update, `-t` holds for this call alone, and so is no parameter.
+    own_epochs = (n_epochs or 1) if earlier and not options.auto_stop else None
+    call = FitCall(params, loss, earlier, own_epochs, options.check_labels)
     if getattr(options, "loss", None) == LOGISTIC.name:
         return replace(call, why_only_two="--loss logistic is for two classes, so drop it for more")
     return call
 
 
-def _open_checkpoint(options: Namespace) -> CheckpointFile | None:
-    return make_checkpoint_file(options.checkpoint, options.checkpoint_every)
-
-
 def _open_text(
     options: Namespace, train: Files, valid: Files | None, earlier: Pipeline | None
 ) -> tuple[RowSource, RowSource | None]:
-    misplaced = [TABLE_FLAGS[name][0] for name in pick(options, TABLE_FLAGS)]
+    misplaced = [FLAGS[name].word for name in pick(options, TABLE_FLAGS)]
     misplaced += ["--no-header"] * (options.header is False) + ["--columns"] * bool(options.columns)
     if misplaced:
         raise SettingError(f"{misplaced[0]} is for tables; pass --label COLUMN too.")
@@ -314,7 +283,7 @@ def _open_text(
     needs_fields = getattr(earlier.model.settings if earlier else options, "field_aware", True)
 
     def read(files: Files) -> RowSource:
-        with expecting_text(files.paths, "for a table, name the column to predict with --label"):
+        with flags.expecting_text(files.paths):
             return files.parse(options.n_jobs, needs_fields)
 
     return read(train), read(valid) if valid else None

@@ -15,8 +15,8 @@ from ffm_gpu.dask.sharding import view_weights
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.errors import DataError, ModelFileError, SettingError
 from ffm_gpu.estimators.loading import as_public
-from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import map_model, refusing_faults
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.formats.tensors import release_pages
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.pipelines.pipeline import Pipeline
@@ -45,18 +45,23 @@ def fit(
 
     Parameters
     ----------
+    **Start here**
+
     model : FFM, ShardedFFM, FFMClassifier or FFMRegressor
         An FFM trains on from its weights, and an estimator starts afresh. Its `device` and
         `n_jobs` are those of each worker, where the latter is the worker's threads by default.
     data, eval_set : Dask DataFrame, or whatever the model's `fit` takes
         An FFM reads the columns of a DataFrame as fields of feature ids: in their order at first,
         and from then on by name. Every worker must see the files of an FFM under the same paths.
-    n_epochs : int, optional
-        By default, training stops early.
     label, weight : str, optional
         The columns of a table that hold the labels and any sample weights.
+    n_epochs : int, optional
+        By default, training stops early.
     offset : str, optional
         The column of an estimator's offset. For an FFM, pass `Dataset.with_offset`.
+
+    **The cluster**
+
     gather : bool, default=True
         False leaves the weights on the workers. An FFM then stays as it was, and a `ShardedFFM` is
         returned; an estimator gets one as its `model_`. A `ShardedFFM` is never gathered.
@@ -177,7 +182,7 @@ def load(
     kept = mapped.state.weights
 
     def read(name: str, rows: Any) -> Array:
-        """A copy, because the file may change while a view is on its way to the workers."""
+        """Copy the records, as the file may change while a view is on its way to the workers."""
         table = kept.tables[name]
         with mapped.reading():
             release_pages(table)

@@ -27,7 +27,7 @@ class PeerError(Exception):
 
 
 class Communicator:
-    """`handshake` is what makes a peer pass a new connection to its own `receive_from`."""
+    """One worker's connections. The `handshake` makes a peer pass one to its `receive_from`."""
 
     def __init__(
         self,
@@ -52,11 +52,11 @@ class Communicator:
             self._worker.loop.add_callback(self._send_to, peer)
 
     def close(self, has_succeeded: bool) -> None:
-        """Whatever has been sent still arrives."""
+        """Close the connections, once all that has been sent has arrived."""
         self._worker.loop.add_callback(self._close, has_succeeded)
 
     def all_gather(self, item: T) -> list[T]:
-        """Every worker's `item`, in the order of the ranks."""
+        """Give every worker's `item`, in the order of the ranks."""
         return self.start_all_gather(item)()
 
     def start_all_gather(self, item: T) -> Callable[[], list[T]]:
@@ -72,7 +72,7 @@ class Communicator:
         return []
 
     def broadcast(self, item: T) -> T:
-        """The first worker's `item`. That waits for the others, so that it cannot swamp them."""
+        """Give the first worker's `item`. It waits for the others, so as not to swamp them."""
         return self.all_gather(item if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def take(self, queue: SimpleQueue[T]) -> T:
@@ -88,7 +88,7 @@ class Communicator:
             raise PeerError
 
     def _send(self, item: object, peers: list[int]) -> None:
-        """Arrays are not copied, so they must not change until the peers have answered."""
+        """Send `item`. Its arrays are not copied, so must not change until the peers answer."""
         if peers:
             buffers: list[pickle.PickleBuffer] = []
             text = pickle.dumps(item, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append)

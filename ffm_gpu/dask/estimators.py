@@ -5,7 +5,7 @@ training rows, a block at a time. Only the model is a `ShardedFFM`.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -67,8 +67,7 @@ def fit(
                 stack.enter_context(mirroring(call.earlier.model, sharded))
                 call = replace(call, earlier=replace(call.earlier, model=sharded))
             make_model = partial(ShardedFFM.for_data, client=reader.client, workers=workers)
-            # A search runs on the client, which need not have the workers' GPUs.
-            device = "auto" if "cuda" in call.params.device else call.params.device
+            device = _choose_own_device(call.params.device)  # A search runs on the client.
             call = replace(call, hooks=Hooks(make_model=make_model, trial_device=device))
             estimator.run_fit(train, valid, call)
     finally:  # Ctrl-C leaves it fitted too.
@@ -82,7 +81,7 @@ def fit(
 
 
 def encode(client: Client, estimator: Any, data: Any, offset: Any) -> Any:
-    """The rows as the estimator's model takes them. The workers encode a DataFrame."""
+    """Encode rows for the estimator's model. The workers encode a DataFrame."""
     pipeline = _check_estimator(estimator).get_pipeline()
     if is_frame(data):
         check_offset_for_blocks(offset)
@@ -128,17 +127,20 @@ def _plan(estimator: FFMEstimator, options: dict[str, Any]) -> FitCall:
 
 
 def _gather(pipeline: Pipeline, own_model: FFM | None) -> None:
-    """Bring its model to the client, into any `own_model`. It stays if the client has no room."""
+    """Bring the model to the client, into any `own_model`. Without room it stays sharded."""
     sharded = pipeline.model
     if not isinstance(sharded, ShardedFFM):  # Ctrl-C has left a trial's model.
         return
     with deferring_interrupts(Event()):
         if own_model:
             own_model.state = sharded.gather(own_model.device).state
-            pipeline.model = own_model
-        else:  # The client need not have the workers' GPUs.
-            pipeline.model = sharded.gather("auto" if "cuda" in sharded.device else sharded.device)
+        pipeline.model = own_model or sharded.gather(_choose_own_device(sharded.device))
         sharded.close()
+
+
+def _choose_own_device(of_workers: str) -> str:
+    """Choose the client's device. It need not have the workers' GPUs."""
+    return "auto" if "cuda" in of_workers else of_workers
 
 
 def _read_sources(
@@ -146,7 +148,7 @@ def _read_sources(
 ) -> tuple[Source, Source | None]:
     if reader.label is None:
         raise DataError("An estimator needs labels; name their column, as in label='click'.")
-    roles = call.params.roles
+    roles = call.params.named_roles
     if (train := _read_table(reader, data, "data", roles)) is None:
         if call.earlier and call.earlier.encoder and not as_files(data):
             data = call.earlier.encoder.match(data, owner="the estimator")
@@ -157,13 +159,12 @@ def _read_sources(
     return train, read_eval_set(eval_set, train)
 
 
-def _read_table(reader: FrameReader, data: Any, name: str, roles: Any) -> Source | None:
+def _read_table(reader: FrameReader, data: Any, name: str, roles: dict[str, str]) -> Source | None:
     """Take a table that holds its labels, on the cluster or in memory. Other forms give None."""
     label, weight, budget = reader.label, reader.weight, reader.budget
     if is_frame(data):
         reader.check_columns(data, name)
-        roles = roles if isinstance(roles, Mapping) else {}  # The encoder refuses any other.
-        ignored = {str(column).strip() for column, role in roles.items() if role == "ignore"}
+        ignored = {column for column, role in roles.items() if role == "ignore"}
         check = partial(_refuse_printed_objects, ignored)
         tables = _FrameTables(Partitions(reader.client, data, check, name, budget))
         return Source(tables, str(label), None if weight is None else str(weight), budget)

@@ -95,7 +95,7 @@ class WorkerGroup:
             self._sent_vocabulary = vocabulary
 
     def read(self, name: str, rows: Any) -> Array:
-        """Whole records of one table, as the workers hold them now."""
+        """Read whole records of one table, as the workers hold them now."""
         with nullcontext() if self.is_training else self._lock:
             self._require_running()
             self._check_workers()
@@ -129,7 +129,7 @@ class WorkerGroup:
                 self._actors.append(Actor(ShardActor, address, task.key))
 
     def _stop(self) -> None:
-        """Dask then frees the actors, and a job that finds its actor freed ends."""
+        """Have Dask free the actors. A job that finds its actor freed ends."""
         if self.is_running:
             self.is_running = False
             self._release()
@@ -137,7 +137,7 @@ class WorkerGroup:
     def _serve(
         self, handlers: Handlers, interrupt: threading.Event, tasks: list[Future[Any]]
     ) -> BaseException | None:
-        """Gives the first error of a handler."""
+        """Answer a job's messages until it ends, and give the first error of a handler."""
         number, start = self._n_jobs, time.monotonic()
         answers: list[object] = []
         error, has_begun, has_interrupted = None, False, False
@@ -167,7 +167,7 @@ class WorkerGroup:
     def _answer(
         self, message: Message, handlers: Handlers, interrupt: threading.Event
     ) -> list[Any]:
-        """What to pass on: nothing if no answer is due, or if a task has brought it."""
+        """Call a message's handler, and list its answer, unless none is due or a task brings it."""
         answer = handlers[message.name](*message.arguments)
         if not isinstance(answer, Future):
             return [answer] if message.awaits_answer else []
@@ -193,7 +193,7 @@ class WorkerGroup:
     def _submit(
         self, rank: int, purpose: str, function: Any, *arguments: object, **options: Any
     ) -> Future[Any]:
-        """A task that is bound to its worker, and so cannot run again elsewhere."""
+        """Submit a task that is bound to its worker, and so cannot run again elsewhere."""
         key, workers = f"ffm_gpu-{purpose}-{secrets.token_hex(16)}", [self._addresses[rank]]
         return self.client.submit(function, *arguments, key=key, workers=workers, **options)
 
@@ -215,7 +215,7 @@ class WorkerGroup:
             future.result()
 
     def _fetch(self, call: Any, poll: Callable[[], None] = lambda: None) -> Any:
-        """The result of a job's task or of an actor's method, unless a worker is lost first."""
+        """Wait for the result of a task or an actor's method, unless a worker is lost first."""
         while True:
             self._check_workers()
             poll()
@@ -265,7 +265,7 @@ class WorkerGroup:
 
 
 def _cancel(client: Client, futures: list[Future[Any]]) -> None:
-    """Whatever still refers to them. It does not wait, since any thread may collect a group."""
+    """Cancel tasks, whatever refers to them. It does not wait, as any thread may call it."""
     if client.loop and client.status == "running":
         client.loop.add_callback(client.cancel, futures, asynchronous=True)
 

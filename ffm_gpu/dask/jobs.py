@@ -98,7 +98,7 @@ class _ReportToClient(Callback):
 
 
 class _ShardedCheckpoint(CheckpointFile):
-    """The same one file as a whole model's, so a run resumes on any number of workers, or on none.
+    """A checkpoint in the one file of a whole model, which any number of workers can resume.
 
     The first worker writes it while the others send it their records.
     """
@@ -153,7 +153,7 @@ class _ShardedCheckpoint(CheckpointFile):
         return target
 
     def _run_on_first(self, action: Callable[[], object], tables: dict[str, Array]) -> None:
-        """The other workers serve it their `tables` meanwhile. All raise what the disk does."""
+        """Run `action` on the first worker, while all serve it `tables`. All raise its OSError."""
         message: Any = None
         if self._peers.rank == 0:
             try:
@@ -184,7 +184,7 @@ class FieldRanges(NamedTuple):
 def place_shard(
     context: JobContext, state: State, blocks: Iterable[Dataset], seeks_best: bool
 ) -> State:
-    """`state` with this worker's shard, which is made or changed to suit the rows of `blocks`.
+    """Give `state` with this worker's shard, made or changed to suit the rows of `blocks`.
 
     Groups of fields need every feature to keep to one group, which only the rows can tell. So
     weights are placed once the first rows are at hand, and moved if later rows have a feature
@@ -241,7 +241,7 @@ def _find_field_ranges(context: JobContext, state: State, blocks: Iterable[Datas
 
 
 def _open_source(context: JobContext, state: State) -> Weights:
-    """The whole model, from the shards or else the client. All workers read it together."""
+    """View the whole model, on the shards or else the client. All workers read it together."""
     shard, weights, dtype = context.actor.shard, state.weights, context.backend.dtype
     if shard:
         read = partial(_all_gather_records, context, shard)

@@ -71,7 +71,7 @@ class FrameReader:
     offset: Any = None  # for an estimator
 
     def check_columns(self, frame: Any, source: str) -> None:
-        """An `eval_set` may lack the weights."""
+        """Check that a frame has the label and the weight, which an `eval_set` may lack."""
         for role, name in (("label", self.label), ("weight", self.weight)):
             if name is not None and not isinstance(name, str | int):
                 raise DataError(
@@ -82,7 +82,7 @@ class FrameReader:
                 raise DataError(f"{source} has no column {name!r}; name one of {[*frame.columns]}.")
 
     def match_columns(self, data: Any, state: State | None, grows: bool = False) -> list[str]:
-        """The column of each field: by the names that `state` was trained on, and then in order.
+        """Name each field's column: by the names that `state` was trained on, and then in order.
 
         The names are text, as in a model file, so the column 3 is also the column "3".
         """
@@ -111,7 +111,7 @@ class FrameReader:
         return names
 
     def read_ids(self, frame: Any, source: str, names: Sequence[str]) -> Any:
-        """A DataFrame as the `Partitions` of these columns, and any other rows as they are."""
+        """Give a DataFrame as the `Partitions` of these columns, and other rows as they are."""
         if not is_frame(frame):
             return frame
         self.check_columns(frame, source)
@@ -138,7 +138,7 @@ def _to_dataset(columns: list[Any], label: Any, weight: Any, part: Any, source: 
 
 
 class RowSender:
-    """The client's end: `receiver` goes with the job, and `send_block` answers the workers.
+    """Sends a job's rows: `receiver` goes with the job, and `send_block` answers the workers.
 
     `data` is whatever an FFM takes, `Partitions`, or an iterator of blocks to go through once.
     """
@@ -161,7 +161,7 @@ class RowSender:
         return next(self._unsent, None)
 
     def close(self) -> None:
-        """Dask then drops any partitions that the workers have not asked for."""
+        """Have Dask drop any partitions that the workers have not asked for."""
         self._unsent.close()
 
     @property
@@ -169,7 +169,7 @@ class RowSender:
         return sum(map(len, self.blocks()))
 
     def blocks(self) -> Iterator[Dataset]:
-        """The rows on the client."""
+        """Read the rows on the client."""
         data = self._data
         if isinstance(data, Files):
             return data.scan(self._n_jobs, self.receiver.needs_fields)
@@ -187,7 +187,7 @@ class RowSender:
 
 @dataclass(frozen=True)
 class RowReceiver:
-    """The workers' end."""
+    """Takes on each worker the rows that a `RowSender` sends, or reads their files."""
 
     name: str  # of the client's handler
     files: Files | None
@@ -244,7 +244,7 @@ class _SharedFiles(Files):
 
 
 def _resolve_paths(files: Files) -> Files:
-    """The workers have a working folder of their own, and each reads the files anew."""
+    """Make the paths absolute, for workers that each have a folder and read the files anew."""
     resolved = copy.copy(files)
     resolved.paths = [str(Path(path).absolute()) for path in files.paths]
     if stream := next((path for path in files.paths if not Path(path).is_file()), None):
@@ -253,7 +253,7 @@ def _resolve_paths(files: Files) -> Files:
 
 
 def _drop_defaults(budget: Budget) -> tuple[int | None, str | None]:
-    """The client's defaults need not suit the workers."""
+    """Give a budget's size and folder, with None for the client's defaults."""
     default = Budget.of()
     return (
         None if budget.n_bytes == default.n_bytes else budget.n_bytes,

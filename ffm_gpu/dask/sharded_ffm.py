@@ -67,7 +67,7 @@ class ShardedFFM(FFM):
 
     @classmethod
     def on_group(cls, state: State, group: WorkerGroup) -> Self:
-        """A copy of a model that the client holds, whose tables are read at the first use."""
+        """Copy a model of the client's to a group, which reads its tables at the first use."""
         model = cls.__new__(cls)
         model._attach(state, group)
         return model
@@ -82,7 +82,7 @@ class ShardedFFM(FFM):
         weight: str | None = None,
         **settings: Any,
     ) -> Self:
-        """As `FFM.for_data`. Of a Dask DataFrame, name any columns that are not fields."""
+        """Make a model as `FFM.for_data` does. Name a DataFrame's columns that are no fields."""
         if settings.get("loss") == SoftmaxLoss.name:
             raise SettingError(f"loss is 'softmax'; {ONLY_TWO_CLASSES}.")
         reader = FrameReader(client, label, weight)
@@ -104,7 +104,7 @@ class ShardedFFM(FFM):
 
     @property
     def device(self) -> str:
-        """What each worker was asked to use."""
+        """The device that each worker was asked to use."""
         return self.device_options.device
 
     def close(self) -> None:
@@ -122,9 +122,8 @@ class ShardedFFM(FFM):
             raise SettingError("A callback cannot use fit on the model in training; gather() it.")
         if is_frame(data) or is_frame(eval_set):
             raise DataError("A Dask DataFrame needs its label named; pass it to ffm_gpu.dask.fit.")
-        reading = self.device_options.n_jobs, self.settings.field_aware
-        train = RowSender("data", data, *reading)
-        valid = None if eval_set is None else RowSender("eval_set", eval_set, *reading)
+        train = self._open_rows("data", data)
+        valid = None if eval_set is None else self._open_rows("eval_set", eval_set)
         job = jobs.make_fit_job(train.receiver, valid.receiver if valid else None, options)
         old_state, old_group = replace(self.state), self.group
         state, group = self._grow(train, options)
@@ -166,6 +165,9 @@ class ShardedFFM(FFM):
                 for unused in {group, old_group} - {self.group}:
                     unused.close()
 
+    def _open_rows(self, name: str, data: Any) -> RowSender:
+        return RowSender(name, data, self.device_options.n_jobs, self.settings.field_aware)
+
     def _update_state(self, report: State) -> None:
         """Take what the workers report, with views of their tables."""
         layout, names = report.weights.layout, report.weights.tables
@@ -174,7 +176,7 @@ class ShardedFFM(FFM):
         vars(self.state).update(vars(report), weights=weights, **own)
 
     def _grow(self, data: RowSender, options: FitOptions) -> tuple[State, WorkerGroup]:
-        """A larger model gets a group of its own, so that bad input leaves this one whole."""
+        """Grow the model for `data`, in a new group, so that bad input leaves this one whole."""
         rows, group = cast(RowSource, data), self.group
         state, plan = plan_tables(replace(self.state), rows, self.backend.n_threads, options)
         if plan is None:
@@ -187,8 +189,7 @@ class ShardedFFM(FFM):
         reader = FrameReader(self.group.client)
         data = reader.read_ids(data, "data", reader.match_columns(data, self.state))
         parts: list[Array] = []
-        reading = self.device_options.n_jobs, self.settings.field_aware
-        with closing(RowSender("data", data, *reading)) as rows:
+        with closing(self._open_rows("data", data)) as rows:
             if self.group.is_training:  # The workers are busy, so `_ClientBackend` scores.
                 for block in rows.blocks():
                     parts.append(super()._score(block.moved(np), lambda raw: raw))
@@ -201,7 +202,7 @@ class ShardedFFM(FFM):
 def shard_model(
     client: Client, workers: Sequence[str] | None, model: FFM, will_gather: bool = False
 ) -> ShardedFFM:
-    """`model` itself if it lies on workers, and else a copy that does."""
+    """Give `model` itself if it lies on workers, and else a copy that does."""
     if isinstance(model, ShardedFFM):
         if workers is not None or client is not model.group.client:
             raise SettingError(
@@ -253,14 +254,14 @@ class _ClientBackend:
 
 
 def _view_grown(state: State, plan: growth.Growth, backend: Backend) -> Weights:
-    """What `growth.enlarge` would give, made a slice at a time as the new shards ask for it."""
+    """View the result of `growth.enlarge`, which is made in slices as the new shards ask."""
     old, layout = state.weights, plan.layout
     has_parent = plan.parents != PADDING
     old_parents = np.where(has_parent, plan.old_features.searchsorted(plan.parents), PADDING)
 
     @lru_cache(maxsize=1)
     def enlarge(start: int, stop: int) -> Weights:
-        """A small model of the features `start:stop`, followed by their parents."""
+        """Grow a small model of the features `start:stop`, followed by their parents."""
         olds = np.arange(*plan.old_features.searchsorted([start, stop]))
         present = slice(*plan.present.searchsorted([start, stop]))
         is_inside = (plan.children >= start) & (plan.children < stop)

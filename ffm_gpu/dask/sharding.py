@@ -45,7 +45,7 @@ class Shard:
 
 
 def join_records(parts: list[ShardRecords]) -> Array:
-    """The whole records, from the parts of all shards."""
+    """Join the parts of all shards into whole records."""
     layout, _, first = parts[0]
     if not isinstance(layout, ShardLayout):
         return first
@@ -57,7 +57,7 @@ def join_records(parts: list[ShardRecords]) -> Array:
 
 
 def read_records(table: Array, rows: Any) -> Array:
-    """A slice or an array of rows, from a table on any device, on the host."""
+    """Read a slice or an array of rows to the host, from a table on any device."""
     return move(table[_move_index(rows, table)], np)
 
 
@@ -68,7 +68,7 @@ def _move_index(rows: Any, table: Array) -> Any:
 def view_weights(
     layout: Layout, names: Iterable[str], dtype: Any, read: Callable[[str, Any], Array]
 ) -> Weights:
-    """Whole tables whose records `read(name, rows)` gives as they are needed."""
+    """View whole tables, whose records `read(name, rows)` gives as they are needed."""
     tables = {
         name: LazyTensor(layout.shape, np.dtype(dtype), partial(read, name)) for name in names
     }
@@ -98,7 +98,7 @@ def draw_weights(state: State, backend: Backend) -> Weights:
 
 
 def list_layouts(whole: Layout, rank: int, n_workers: int, on_gpus: bool) -> list[Any]:
-    """Every way to shard a model, from the best. Slices win a tie, since they suit all rows."""
+    """List the ways to shard a model, the best first. Slices suit all rows, and so win a tie."""
     if n_workers == 1:
         return [whole]
     most_groups = n_workers if whole.field_aware else 1

@@ -35,7 +35,7 @@ from ffm_gpu.utils.arrays import Array, move
 _HANDLER = "ffm_gpu_connect"
 
 ACTORS: weakref.WeakValueDictionary[tuple[str, int], "ShardActor"] = weakref.WeakValueDictionary()
-"""Those of this process, by their group's name and their rank."""
+"""The actors of this process, by their group's name and their rank."""
 
 Job = Callable[["JobContext", State], None]
 """What all workers run together. Its state has no weights until it calls `place_shard`."""
@@ -74,7 +74,7 @@ class ShardActor:
         weakref.finalize(self, self.worker.loop.add_callback, gc.collect).atexit = False
 
     def get_context(self, number: int) -> "JobContext":
-        """The job's task, a peer or the client may be the first to ask for it."""
+        """Give a job's context. Whichever asks first makes it: its task, a peer or the client."""
         with self._lock:
             if self._context and self._context.number == number:
                 return self._context
@@ -120,7 +120,7 @@ class JobContext:
         self.post(Message(name, arguments, awaits_answer=False))
 
     def ask(self, name: str, *arguments: object) -> Any:
-        """All workers call it together, and all get the answer, or raise it if it is an error."""
+        """Ask the client, on all workers together. All get the answer, or raise its error."""
         self.post(Message(name, arguments, awaits_answer=True))
         answer = self.peers.broadcast(None if self.peers.rank else self.peers.take(self.answers))
         if isinstance(answer, BaseException):
@@ -150,7 +150,7 @@ class DistributedBackend:
         self.uses_gpus = any(self._gpus)
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of a backend needs no other worker."""
+        """Leave all else to the local backend, as it needs no other worker."""
         return getattr(self._local, name)
 
     def agree(self, flag: bool) -> bool:
@@ -205,7 +205,7 @@ class DistributedBackend:
 def run_job(
     name: str, rank: int, number: int, job: Job, state: State, has_new_vocabulary: bool
 ) -> JobResult:
-    """The one task of a job on each worker. Its error is a result, which Dask does not retry."""
+    """Run a job, as its one task on this worker. Any error is returned, lest Dask retry it."""
     secede()  # Jobs that each held some workers' only threads would wait for each other for ever.
     actor = ACTORS[name, rank]
     context, failure = actor.get_context(number), None
@@ -235,13 +235,13 @@ def run_job(
 
 
 def strip_state(state: State) -> State:
-    """All of `state` that is small enough for a message. Of its tables, the names stay."""
+    """Make `state` small enough for a message: drop its vocabulary and its tables' numbers."""
     weights = replace(state.weights.map(lambda table: None), layout=state.weights.layout.whole)
     return replace(state, weights=weights, vocabulary=None)
 
 
 def pass_answer(name: str, number: int, answer: object) -> None:
-    """A task that answers a message with the result of another, which Dask brings to it."""
+    """Answer a message with the result of another task, which Dask brings to this one."""
     ACTORS[name, 0].get_context(number).answers.put(answer)
 
 

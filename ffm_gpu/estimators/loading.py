@@ -1,17 +1,19 @@
 """Open a model file as whatever was saved in it, and write models for other programs."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ffm_gpu.backends.base import Backend
 from ffm_gpu.errors import SettingError
-from ffm_gpu.formats.detection import read_any_state
-from ffm_gpu.formats.model_file import Attachment, refusing_faults
-from ffm_gpu.formats.peers import write_libffm_model
+from ffm_gpu.formats.model_file import read_state, refusing_faults
+from ffm_gpu.formats.peers import detect_writer, read_peer_model, write_libffm_model
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.pipelines.pipeline import Pipeline
 from ffm_gpu.state import State
 from ffm_gpu.utils.atomic import PathLike
+
+if TYPE_CHECKING:
+    from ffm_gpu.recommending.estimator import FFMRecommender
 
 
 def load(
@@ -40,44 +42,44 @@ def load(
         To train on from libffm's or xLearn's model with other than their defaults, 0.2 and 2e-5.
     """
     options = DeviceOptions(device, n_jobs, deterministic)
-    stated = {"normalize": normalize, "learning_rate": learning_rate, "l2": l2}
-    model, attachment = _read_model(path, options, False, stated)
+    model = read_model(path, options, normalize=normalize, learning_rate=learning_rate, l2=l2)
+    return as_public(model) if isinstance(model, Pipeline) else model
+
+
+def read_model(
+    path: PathLike, options: DeviceOptions, only_scores: bool = False, **stated: Any
+) -> "Pipeline | FFMRecommender":
+    """Read a model file of any program. `stated` has settings that a peer's file lacks, or None."""
+    stated, attachment = {name: value for name, value in stated.items() if value is not None}, None
+
+    def read(backend: Backend) -> State:
+        nonlocal attachment
+        if (writer := detect_writer(path)) != "ffm_gpu":
+            return read_peer_model(path, writer, backend, stated)
+        state, attachment = read_state(path, backend, only_scores)
+        return state
+
+    model = FFM.from_state(read, options)
+    for name, value in stated.items():
+        if value != (recorded := getattr(model.settings, name)):
+            raise SettingError(f"{path} records {name}={recorded!r}, not {value!r}; leave it out.")
     with refusing_faults(path):
         if attachment and attachment.is_recommender:
             from ffm_gpu.recommending.estimator import FFMRecommender
 
             return FFMRecommender.unpack(model, attachment)
-        pipeline = Pipeline.unpack(model, attachment)
-    return as_public(pipeline)
-
-
-def read_pipeline(
-    path: PathLike, options: DeviceOptions, *, only_scores: bool = False, **stated: Any
-) -> Pipeline:
-    """`stated` are settings that a peer's file lacks, or None."""
-    model, attachment = _read_model(path, options, only_scores, stated)
-    if attachment and attachment.is_recommender:
-        raise SettingError(f"{path} is a recommender; use ffm-gpu recommend, or ffm_gpu.load.")
-    with refusing_faults(path):
         return Pipeline.unpack(model, attachment)
 
 
-def _read_model(
-    path: PathLike, options: DeviceOptions, only_scores: bool, stated: dict[str, Any]
-) -> tuple[FFM, Attachment | None]:
-    stated, attachment = {name: value for name, value in stated.items() if value is not None}, None
-
-    def read(backend: Backend) -> State:
-        nonlocal attachment
-        state, attachment = read_any_state(path, backend, stated, only_scores)
-        return state
-
-    model = FFM.from_state(read, options)
-    return model, attachment
+def require_pipeline(model: "Pipeline | FFMRecommender", path: PathLike) -> Pipeline:
+    """Refuse a recommender, for a command that takes only the other models."""
+    if not isinstance(model, Pipeline):
+        raise SettingError(f"{path} is a recommender; use ffm-gpu recommend, or ffm_gpu.load.")
+    return model
 
 
 def as_public(pipeline: Pipeline) -> Any:
-    """The `FFM` or the estimator that a user holds in its place."""
+    """Give the `FFM` or the estimator that a user holds in place of a pipeline."""
     if not pipeline.is_estimator:
         return pipeline.model
     from ffm_gpu.estimators.sklearn import make_estimator  # scikit-learn is slow to import.

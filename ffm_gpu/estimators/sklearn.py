@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import fields, replace
 from functools import partial
+from inspect import cleandoc
 from typing import Any, Self
 
 import numpy as np
@@ -126,7 +127,7 @@ class FFMEstimator(CommonParams, BaseEstimator):  # type: ignore[misc]
         return self.run_fit(train, valid, replace(call, checkpoint=file, check_labels=check_labels))
 
     def plan_fit(self) -> FitCall:
-        """The call of `fit_pipeline` that `fit` makes. Dask changes it before `run_fit`."""
+        """Plan the call of `fit_pipeline` that `fit` makes. Dask changes it before `run_fit`."""
         params = Params.of_estimator(self)
         is_classifier = isinstance(self, ClassifierMixin)
         return FitCall(params, LOGISTIC if is_classifier else params.make_regression_loss())
@@ -311,34 +312,25 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
 
     Parameters
     ----------
+    **Start here**
+
+    time : str, default="auto"
+        The column of event times, by which the latest rows validate; "rows" if the rows' own order
+        is that of time; or "none" to validate on random rows. "auto" looks for the column.
+        `training_info_["validated_on"]` tells the outcome. See docs/time.md.
+    roles : dict, optional
+        Overrides how columns are read, as in `{"user": "hash", "date.hour": "ignore"}`.
+        `help(Encoder)` lists the roles.
     search : bool, int or "auto", default="auto"
         True runs trials within a budget of work, and a number allows that many. False fits once.
         "auto" is True, unless `n_epochs` is set or there are fewer than 500 rows.
-    eval_metric : {"log_loss", "auc", "rmse", "accuracy"} or callable, optional
-        What to stop and to search on, in place of the loss. `history_` shows it as `valid_metric`.
-        A function takes the labels and the predictions, as scikit-learn's metrics do.
-        Of several classes, it gets their numbers in `classes_`, and a column for each.
-    n_factors : int or "auto", default="auto"
-        Length of each latent vector. Memory and time grow in proportion. Unsearched, it is 4.
-    learning_rate : float or "auto", default="auto"
-        "auto" suits the rate to the rows and the epochs. A number is on libffm's scale.
-    learning_rate_scale : float or "auto", default="auto"
-        Multiplies the rate. Unsearched, it is 1.
-    l2 : float or "auto", default="auto"
-        Penalty on each use of a weight. Unsearched, it suits the number of rows and of positives.
-    l1 : float or "auto", default="auto"
-        For "ftrl": a weight is exactly 0 until its summed gradient passes this. "auto" is mild.
-    optimizer : {"adagrad", "sgd", "ftrl", "adam"}, default="adagrad"
-        "ftrl" is AdaGrad with `l1`. docs/optimizers.md says when to choose which.
-    normalize : bool, default=True
-        Scale each row to unit length.
-    linear : bool, default=True
-        False drops the bias and the linear weights, which leaves libffm's model.
-    field_aware : bool, default=True
-        False gives a plain factorization machine, with one vector for each feature, so that memory
-        and time do not grow with the fields. See docs/fm.md.
-    batch_size : int or "auto", default="auto"
-        Rows per step. "auto" grows with the data, up to 65,536; a GPU needs thousands.
+    device : {"auto", "cuda", "cuda:N", "cpu"}, default="auto"
+        "auto" takes a GPU that works, unless the fit is so small that the CPU ends sooner.
+    random_state : int or RandomState, optional
+        Fixes the start values and the order of rows, alike on every device.
+
+    **Stopping and measuring**
+
     n_epochs : int, optional
         Run exactly this many epochs, on all rows, in place of stopping early.
     max_epochs : int, default=100
@@ -347,13 +339,40 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
         Epochs without a lower validation loss, after which training stops.
     held_out : float, default=0.1
         The share of the rows to validate on, if there is no `eval_set`.
-    time : str, default="auto"
-        The column of event times, by which the latest rows validate; "rows" if the rows' own order
-        is that of time; or "none" to validate on random rows. "auto" looks for the column.
-        `training_info_["validated_on"]` tells the outcome. See docs/time.md.
-    roles : dict, optional
-        Overrides how columns are read, as in `{"user": "hash", "date.hour": "ignore"}`.
-        `help(Encoder)` lists the roles.
+    eval_metric : {"log_loss", "auc", "rmse", "accuracy"} or callable, optional
+        What to stop and to search on, in place of the loss. `history_` shows it as `valid_metric`.
+        A function takes the labels and the predictions, as scikit-learn's metrics do.
+        Of several classes, it gets their numbers in `classes_`, and a column for each.
+
+    **The model**
+
+    n_factors : int or "auto", default="auto"
+        Length of each latent vector. Memory and time grow in proportion. Unsearched, it is 4.
+    field_aware : bool, default=True
+        False gives a plain factorization machine, with one vector for each feature, so that memory
+        and time do not grow with the fields. See docs/fm.md.
+    linear : bool, default=True
+        False drops the bias and the linear weights, which leaves libffm's model.
+    normalize : bool, default=True
+        Scale each row to unit length.
+
+    **The optimiser**
+
+    optimizer : {"adagrad", "sgd", "ftrl", "adam"}, default="adagrad"
+        "ftrl" is AdaGrad with `l1`. docs/optimizers.md says when to choose which.
+    learning_rate : float or "auto", default="auto"
+        "auto" suits the rate to the rows and the epochs. A number is on libffm's scale.
+    learning_rate_scale : float or "auto", default="auto"
+        Multiplies the rate. Unsearched, it is 1.
+    l2 : float or "auto", default="auto"
+        Penalty on each use of a weight. Unsearched, it suits the number of rows and of positives.
+    l1 : float or "auto", default="auto"
+        For "ftrl": a weight is exactly 0 until its summed gradient passes this. "auto" is mild.
+    batch_size : int or "auto", default="auto"
+        Rows per step. "auto" grows with the data, up to 65,536; a GPU needs thousands.
+
+    **Encoding a table**
+
     min_count : int or "auto", default="auto"
         Rows that a value needs for a feature of its own. Unsearched, it is 3, or 10 from
         1,000,000 rows on.
@@ -369,30 +388,32 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     joins : list of tuples, or "auto", default="auto"
         Each, such as `("user", "item")`, adds two or three columns together as one more category.
         Unsearched, there are none.
+    fields : array of shape (n_columns,), optional
+        For a sparse matrix, the field of each column. Its values are used as they are.
+        With `field_aware=False`, a sparse matrix needs none.
+
+    **Long runs**
+
     forget_after : int, optional
         A value that has not occurred in the last so many training rows, through all calls of
         `partial_fit`, loses its feature and scores as unseen. It may earn a new one. That bounds
         a model whose ids come and go. Without a column of times, pass the rows in their order.
-    fields : array of shape (n_columns,), optional
-        For a sparse matrix, the field of each column. Its values are used as they are.
-        With `field_aware=False`, a sparse matrix needs none.
-    device : {"auto", "cuda", "cuda:N", "cpu"}, default="auto"
-        "auto" takes a GPU that works, unless the fit is so small that the CPU ends sooner.
     n_jobs : int, optional
         CPU threads; all cores by default.
-    random_state : int or RandomState, optional
-        Fixes the start values and the order of rows, alike on every device.
     deterministic : bool, default=False
         Makes GPU runs with one seed agree bit for bit, at some cost in speed. CPU runs always do.
     verbose : bool, default=False
         Show progress bars.
     callbacks : list of callable, optional
         Each is called with an `Epoch` of the final fit as it ends. Returning True stops it.
-    class_weight : dict or "balanced", optional
-        Weighs the classes in the training and the validation loss. Probabilities lean the same way.
+
+    **Classes**
+
     pos_label : optional
         The class that is the event, such as a click. By default its name shows it, as in "yes"
         beside "no", "click" beside "no_click" or 1 beside 0; or else it is the later in order.
+    class_weight : dict or "balanced", optional
+        Weighs the classes in the training and the validation loss. Probabilities lean the same way.
     negative_sampling_rate : float, default=1.0
         The share of negative rows that was kept, in the training and the validation rows alike.
         Predictions are corrected for it, so that they hold for rows that were not sampled.
@@ -458,11 +479,15 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
 class FFMRegressor(RegressorMixin, RegressorParams, FFMEstimator):  # type: ignore[misc]
     """A Field-aware Factorization Machine for numbers, fitted on a raw table.
 
-    Targets may have any scale. The other parameters and the attributes are those of
-    `FFMClassifier`, less those about classes and their sampling.
+    Targets may have any scale. It searches and stops as `FFMClassifier` does, and has the same
+    attributes, less those about classes.
 
     Parameters
     ----------
+    {shared}
+
+    **The loss**
+
     loss : {"squared", "poisson", "tweedie"}, default="squared"
         "poisson" suits counts, and "tweedie" amounts that are often 0, such as spend. Neither
         takes or predicts a negative number. The losses in `history_` are half the mean squared
@@ -483,8 +508,13 @@ class FFMRegressor(RegressorMixin, RegressorParams, FFMEstimator):  # type: igno
         return tags
 
 
+if FFMClassifier.__doc__ and FFMRegressor.__doc__:  # python -OO drops them.
+    _shared = cleandoc(FFMClassifier.__doc__).split("----------\n")[1].split("\n\n**Classes**")[0]
+    FFMRegressor.__doc__ = cleandoc(FFMRegressor.__doc__).replace("{shared}", _shared)
+
+
 def make_estimator(pipeline: Pipeline) -> FFMEstimator:
-    """The estimator that holds a loaded pipeline, and has its parameters."""
+    """Make the estimator that holds a loaded pipeline, and has its parameters."""
     kind = FFMClassifier if pipeline.model.state.loss.is_classification else FFMRegressor
     estimator = kind(**pipeline.params.pick([each.name for each in fields(kind)]))
     estimator.pipeline_ = pipeline

@@ -1,10 +1,9 @@
 """Model files: ours, and those of other programs.
 
-detection    tells which program wrote a file, and reads it
 model_file   what ours holds: a header and named tensors
 tensors      the safetensors container around them, and its checksum
 mapping      a memory map that notices when its file is overwritten
-peers        the binary models of libffm and xLearn
+peers        the binary models of libffm and xLearn, and which program wrote a file
 onnx         the scoring formula as an ONNX graph
 onnx_graph   builds such graphs, and writes them
 """

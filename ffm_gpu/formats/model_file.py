@@ -39,7 +39,7 @@ _NUMBERS_PER_BLOCK = 2**21
 # The attachments' keys in the header, and the prefixes of their tensors.
 _ESTIMATOR, _CHECKPOINT = "estimator", "checkpoint"
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-# Those that format 2 lacks, as its models had them.
+# The settings that format 2 lacks, with the values that its models had.
 _LATER_SETTINGS = {
     "learning_rate_scale": 1.0,
     "forget_after": None,
@@ -93,7 +93,7 @@ class MappedModel:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """`refusing_faults`, which also refuses a file that has changed since it was opened."""
+        """Refuse malformed contents, and a file that has changed since it was opened."""
         with self.file.reading(), refusing_faults(self.file.path):
             yield
 
@@ -113,7 +113,7 @@ class MappedModel:
         return largest
 
     def copy_vocabulary(self) -> Vocabulary | None:
-        """A checked copy, which does not depend on the file."""
+        """Check the vocabulary, and copy it so that it does not depend on the file."""
         if self.state.vocabulary is None:
             return None
         with self.reading():
@@ -132,7 +132,7 @@ class MappedModel:
             return Attachment(header, {name: tensor.copy() for name, tensor in tensors.items()})
 
     def read_records(self, block: Any) -> Array:
-        """A slice of the table that the backends compute on, or some rows with the bias last."""
+        """Read records as backends hold them: a slice, or some rows with the bias last."""
         weights = self.state.weights
         if self.linear is None:
             return weights.table[block]
@@ -280,7 +280,7 @@ def _to_plain(value: object) -> object:
 def read_state(
     path: PathLike, backend: Backend, only_scores: bool = False
 ) -> tuple[State, Attachment | None]:
-    """A checked copy of the file's contents, on the backend's device.
+    """Check a file, and copy its contents to the backend's device.
 
     A model that `only_scores` is spared the optimiser's state.
     """
@@ -302,7 +302,7 @@ def read_state(
 
 
 def place_state(state: State, backend: Backend) -> State:
-    """A copy of a state whose tables may lie anywhere, on the backend's device."""
+    """Copy a state, whose tables may lie anywhere, to the backend's device."""
     weights = state.weights
     check_memory(backend, weights.layout, len(weights.tables), "The whole model")
     weights = weights.map(lambda table: place_table(table, backend.zeros(table.shape)))

@@ -1,8 +1,8 @@
-"""Read the binary models of libffm and xLearn, and write libffm's. See docs/interchange.md.
+"""Tell libffm's and xLearn's binary models from ours, read them, and write libffm's.
 
 libffm's file has its sizes and its normalisation flag, then a body of vectors. It has no magic
 number, and does not say whether the SSE or the scalar build wrote it. xLearn's has two names, six
-sizes, the linear weights and the bias, then such a body. That of its FM has one vector for each
+sizes, the linear weights and the bias, then such a body. The body of its FM has one vector for each
 feature, whose slots are not interleaved within the vector.
 
 Both programs interleave each weight with its optimiser's state. Slot 0 holds the weight, and slot
@@ -10,31 +10,47 @@ Both programs interleave each weight with its optimiser's state. Slot 0 holds th
 """
 
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from ffm_gpu.backends.base import QUAD, Backend, Layout, Weights
 from ffm_gpu.data.vocabulary import IdIndex, Vocabulary
-from ffm_gpu.errors import SettingError
+from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.losses import LOGISTIC, LossName
 from ffm_gpu.optimizers import OPTIMIZERS, AdaGrad
-from ffm_gpu.params import Settings
+from ffm_gpu.params import LIBFFM_L2, Settings
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.atomic import PathLike, replacing
 from ffm_gpu.utils.threads import run_spans
+
+Writer = Literal["ffm_gpu", "libffm", "xLearn"]
+
+_HEAD_BYTES = 64
+_SAFETENSORS = re.compile(rb"....\0\0\0\0\{", re.DOTALL)  # a length below 2^32, then JSON
+_REMEDY = "pass a binary model that ffm_gpu, libffm or xLearn wrote"
+_MISTAKES = {
+    rb"\Z": ("it is empty", _REMEDY),
+    rb"\x1f\x8b|PK\x03\x04|BZh|\x28\xb5\x2f\xfd|\xfd7zXZ": ("it is compressed", "unpack it first"),
+    rb"\x80[\x02-\x05]": ("it is a pickle, which could run code", "write the model with save"),
+    rb"version https://git-lfs": ("it is a Git LFS pointer", "run git lfs pull"),
+    rb"n \d+\s+m \d+": ("it is the text model of libffm 1.14 or older", _REMEDY),
+    rb"bias: ": ("it is xLearn's text model", "pass the binary one, which -m names"),
+    rb"(\S+\s+)?\d+:\d+:": ("it holds rows of libffm text", "check the order of the files"),
+}
 
 _FLOAT = np.dtype("<f4")
 _WEIGHT, _ACCUMULATOR = 0, 1
 _SLOT_STARTS = (0.0, 1.0)
 """What each slot holds in a padding lane, and where our tables hold 0."""
 
-_PEERS_DEFAULTS = {"learning_rate": 0.2, "l2": 2e-5}
+_PEERS_DEFAULTS = {"learning_rate": 0.2, "l2": LIBFFM_L2}
 _BLOCK_BYTES = 2**19  # A block stays in the cache from its read to its last check.
 
 # libffm
@@ -44,16 +60,14 @@ _MOST_FILLER_BYTES = 8 * 10**9
 
 # xLearn
 _LENGTH = struct.Struct("<Q")  # of the name that follows
-_XLEARN_SIZES = struct.Struct(
-    "<6I"
-)  # n_features, n_fields, n_factors, n_slots, then two counts of floats
+_XLEARN_SIZES = struct.Struct("<6I")  # n_features, n_fields, n_factors, n_slots, two lengths
 _KINDS = ("ffm", "fm", "linear")
 _LOSSES: dict[str, LossName] = {"cross-entropy": "logistic", "squared": "squared"}
 _LONGEST_NAME = 32
 _FTRL_SLOTS = 3  # SGD has one slot, and AdaGrad two.
 
 
-class FormatError(Exception):
+class _FormatError(Exception):
     """What is wrong with a file, and what to do about it."""
 
     def __init__(self, cause: str, remedy: str = "copy it again, or train it again") -> None:
@@ -87,19 +101,19 @@ class _Body:
         return min(self.layout.n_features, max(1, _BLOCK_BYTES // self.record_bytes))
 
     def cut(self, start: int, stop: int) -> Iterator[slice]:
-        """The features from `start` to `stop`, a block at a time."""
+        """Cut the features from `start` to `stop` into blocks."""
         for first in range(start, stop, self.block_size):
             yield slice(first, min(first + self.block_size, stop))
 
     def read_blocks(self, path: PathLike, start: int, stop: int) -> Iterator[tuple[slice, Array]]:
-        """The blocks of `cut` with their floats. Each overwrites the one before."""
+        """Read the blocks of `cut`, with their floats. Each overwrites the one before."""
         buffer = np.empty((self.block_size, *self.record_shape), dtype=_FLOAT)
         with Path(path).open("rb") as file:
             file.seek(self.start + start * self.record_bytes)
             for span in self.cut(start, stop):
                 block = buffer[: span.stop - span.start]
                 if file.readinto(block.data) != block.nbytes:
-                    raise FormatError("it shrank while it was read")
+                    raise _FormatError("it shrank while it was read")
                 yield span, block
 
     def unpack(self, block: Array, slot: int, records: Array) -> None:
@@ -113,25 +127,53 @@ class _Body:
         theirs[...] = ours
 
     def _align(self, block: Array, slot: int, records: Array) -> tuple[Array, Array]:
-        """Two views of one shape, whose items are groups: NumPy copies those faster than lanes."""
+        """View both in one shape, by groups of lanes, which NumPy copies faster than floats."""
         n_records, n_fields, n_groups = block.shape[:3]
         group, stride = f"V{self.n_lanes * _FLOAT.itemsize}", self.layout.stride
         vectors = records[:, : n_fields * stride].reshape(n_records, n_fields, stride)
         return block.view(group)[:, :, :, slot, 0], vectors.view(group)[:, :, :n_groups]
 
 
-def is_libffm(head: bytes) -> bool:
+def detect_writer(path: PathLike) -> Writer:
+    """Tell from its first bytes which program wrote a model file, or else what the file is."""
+    with Path(path).open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if not Path(path).is_file():
+        raise _refuse(path, "it is a pipe or a device", "copy it to a file first")
+    if _SAFETENSORS.match(head):
+        return "ffm_gpu"
+    if head.startswith(tuple(_LENGTH.pack(len(kind)) + kind.encode() for kind in _KINDS)):
+        return "xLearn"
+    if _is_libffm(head):
+        return "libffm"
+    mistakes = (words for start, words in _MISTAKES.items() if re.match(start, head))
+    raise _refuse(path, *next(mistakes, ("its format is unknown", _REMEDY)))
+
+
+def read_peer_model(
+    path: PathLike, writer: Writer, backend: Backend, stated: Mapping[str, Any]
+) -> State:
+    """Read a model of libffm's or xLearn's, with the `stated` settings that its file lacks."""
+    try:
+        return (_read_libffm if writer == "libffm" else _read_xlearn)(path, backend, stated)
+    except _FormatError as error:
+        raise _refuse(path, error.cause, error.remedy, f"model of {writer}'s") from None
+
+
+def _refuse(path: PathLike, cause: str, remedy: str, kind: str = "model") -> ModelFileError:
+    return ModelFileError(f"{path} is not a whole {kind} ({cause}); {remedy}.")
+
+
+def _is_libffm(head: bytes) -> bool:
     if len(head) < _LIBFFM_HEADER.size:
         return False
     n_features, n_fields, n_factors, normalize = _LIBFFM_HEADER.unpack_from(head)
     return bool(n_features > 0 and 0 < n_fields < 2**16 and 0 < n_factors < 2**16 and normalize < 2)
 
 
-def read_libffm_model(path: PathLike, backend: Backend, stated: Mapping[str, Any]) -> State:
+def _read_libffm(path: PathLike, backend: Backend, stated: Mapping[str, Any]) -> State:
     with Path(path).open("rb") as file:
-        n_features, n_fields, n_factors, normalize = _LIBFFM_HEADER.unpack(
-            file.read(_LIBFFM_HEADER.size)
-        )
+        n_features, n_fields, n_factors, normalize = _unpack(file, _LIBFFM_HEADER)
     body = _tell_builds_apart(path, _check_sizes(n_fields, n_features, n_factors))
     settings = _choose_settings(body, "logistic", False, {**stated, "normalize": bool(normalize)})
     return _read_vectors(path, body, settings, backend)
@@ -160,7 +202,7 @@ def _tell_builds_apart(path: PathLike, layout: Layout) -> _Body:
 
 
 def write_libffm_model(state: State, path: PathLike, scalar: bool) -> None:
-    """Put each vector at its original ids. The ids in between get zeros, and so add nothing."""
+    """Write libffm's file, with each vector at its original ids and zeros at the others."""
     _check_libffm_can_hold(state)
     field_ids, feature_ids = state.list_ids()
     layout = state.weights.layout
@@ -183,7 +225,7 @@ def write_libffm_model(state: State, path: PathLike, scalar: bool) -> None:
 
 
 def _pack(state: State, features: slice, body: _Body) -> Array:
-    """These features' records, shaped as in `body`, but with the model's own fields alone."""
+    """Lay these features' records out as in `body`, but with the model's own fields alone."""
     weights, layout = state.weights, state.weights.layout
     shape = (features.stop - features.start, layout.n_fields, *body.record_shape[1:])
     block = np.empty(shape, dtype=_FLOAT)
@@ -230,11 +272,7 @@ def _refuse_filler(body: _Body, compact: _Body) -> None:
         )
 
 
-def is_xlearn(head: bytes) -> bool:
-    return head.startswith(tuple(_LENGTH.pack(len(kind)) + kind.encode() for kind in _KINDS))
-
-
-def read_xlearn_model(path: PathLike, backend: Backend, stated: Mapping[str, Any]) -> State:
+def _read_xlearn(path: PathLike, backend: Backend, stated: Mapping[str, Any]) -> State:
     with Path(path).open("rb") as file:
         loss, body = _read_xlearn_header(file)
         _check_length(body, Path(path).stat().st_size)
@@ -262,16 +300,16 @@ def read_xlearn_model(path: PathLike, backend: Backend, stated: Mapping[str, Any
 def _read_xlearn_header(file: BinaryIO) -> tuple[LossName, _Body]:
     if (kind := _read_name(file)) not in ("ffm", "fm"):
         remedy = "train it with -s 1, 2, 4 or 5"
-        raise FormatError(f"it is of the kind {kind!r}, not an FFM or an FM", remedy)
+        raise _FormatError(f"it is of the kind {kind!r}, not an FFM or an FM", remedy)
     if (loss := _read_name(file)) not in _LOSSES:
-        raise FormatError(f"it names the unknown loss {loss!r}")
+        raise _FormatError(f"it names the unknown loss {loss!r}")
     n_features, n_fields, n_factors, n_slots, *counts = _unpack(file, _XLEARN_SIZES)
     is_ffm = kind == "ffm"
     layout = _check_sizes(n_fields if is_ffm else 1, n_features, n_factors)
     layout = replace(layout, field_aware=is_ffm)
     expected = [n_features * n_slots, n_features * layout.tail * n_slots]
     if not 1 <= n_slots <= _FTRL_SLOTS or counts != expected:
-        raise FormatError("the sizes in its header contradict each other")
+        raise _FormatError("the sizes in its header contradict each other")
     if n_slots == _FTRL_SLOTS:  # FTRL moves the padding lanes too, and they count in its scores.
         layout = replace(layout, n_factors=layout.stride)
     start = file.tell() + (n_features + 1) * n_slots * _FLOAT.itemsize
@@ -286,7 +324,7 @@ def _read_name(file: BinaryIO) -> str:
 
 def _unpack(file: BinaryIO, layout: struct.Struct) -> tuple[Any, ...]:
     if len(content := file.read(layout.size)) < layout.size:
-        raise FormatError("it ends inside its header")
+        raise _FormatError("it ends inside its header")
     return layout.unpack(content)
 
 
@@ -296,28 +334,28 @@ def _check_sizes(n_fields: int, n_features: int, n_factors: int) -> Layout:
     except SettingError:
         sizes = f"{n_features:,} features, {n_fields:,} fields and {n_factors:,} factors"
         remedy = "pass a model within the limits of FFM"
-        raise FormatError(f"its header claims {sizes}", remedy) from None
+        raise _FormatError(f"its header claims {sizes}", remedy) from None
 
 
 def _check_length(body: _Body, n_bytes: int) -> None:
     if n_bytes != body.end:
-        raise FormatError(f"it has {n_bytes:,} bytes, but its header calls for {body.end:,}")
+        raise _FormatError(f"it has {n_bytes:,} bytes, but its header calls for {body.end:,}")
 
 
 def _check_slot(numbers: Array, slot: int) -> float:
     """Refuse what no training leaves in this slot, and return the largest magnitude."""
     low, high = float(numbers.min()), float(numbers.max())
     if not (math.isfinite(low) and math.isfinite(high)):
-        raise FormatError("some of its numbers are not finite", "train it again, as it diverged")
+        raise _FormatError("some of its numbers are not finite", "train it again, as it diverged")
     if slot == _ACCUMULATOR and low < _SLOT_STARTS[slot]:
-        raise FormatError(f"an AdaGrad accumulator is {low:g}, though they start at 1")
+        raise _FormatError(f"an AdaGrad accumulator is {low:g}, though they start at 1")
     return max(high, -low)
 
 
 def _choose_settings(
     body: _Body, loss: LossName, linear: bool, stated: Mapping[str, Any]
 ) -> Settings:
-    """The peer's own step. An explicit rate brings back their initial accumulator of 1."""
+    """Choose settings that step as the peer does. With an explicit rate, AdaGrad starts at 1."""
     return Settings(
         optimizer="adagrad" if body.n_slots > _ACCUMULATOR else "sgd",
         loss=loss,
@@ -329,7 +367,7 @@ def _choose_settings(
 
 
 def _read_vectors(path: PathLike, body: _Body, settings: Settings, backend: Backend) -> State:
-    """A model with these vectors, which ignores the ids beyond them."""
+    """Read the vectors into a model, which ignores the ids beyond them."""
     layout, slots = body.layout, _SLOT_STARTS[: body.n_slots]
     check_memory(backend, layout, len(slots), "The model")
     tables = [backend.zeros(layout.shape) for _ in slots]
@@ -362,6 +400,6 @@ def _read_vectors(path: PathLike, body: _Body, settings: Settings, backend: Back
 def _check_padding(records: Array, layout: Layout) -> None:
     vectors = records[:, : layout.tail].reshape(len(records), layout.n_fields, layout.stride)
     if any(vectors[:, :, lane].any() for lane in range(layout.n_factors, layout.stride)):
-        raise FormatError(
+        raise _FormatError(
             f"its vectors hold more than the {layout.n_factors} factors in its header"
         )

@@ -25,11 +25,13 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
 
     Parameters
     ----------
+    **Start here**
+
     user, item : str, default="user_id" and "item_id"
         The columns of the ids, in every table.
     time : str, optional
-        The column by which each user's latest items are held out. By default it is the first that
-        holds dates. Without one, or with "none", random items are. "rows" takes the rows' order.
+        The column by which each user's latest items are held out. By default it is found, as by
+        `FFMClassifier`. Without one, or with "none", random items are. "rows" is the rows' order.
     weight : str, optional
         The column that says how much each interaction counts: `1 + log(weight / smallest)`. Rows
         with 0 are dropped. A user's repeats of an item count once, with their largest weight.
@@ -38,6 +40,20 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         `help(Encoder)` lists the roles. The time is context too only if it has the role "time".
         A column of yes and no is context only if it has a role. For text in `item`, "list" splits
         it into ids, and "category" does not.
+
+    **Searching and stopping**
+
+    search : bool, int or "auto", default=True
+        True or "auto" runs trials within a budget of work, a number allows that many, False none.
+    n_epochs : int, optional
+        Run exactly this many epochs, with no hold-out and no search.
+    max_epochs, patience : int, default=100 and 3
+        Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
+    held_out : float, default=0.2
+        The share of each user's items to validate on.
+
+    **The model and its steps**
+
     n_factors : int or "auto", default="auto"
         Length of each latent vector. Memory and time grow in proportion. Unsearched, it is 64.
     l2 : float or "auto", default="auto"
@@ -49,14 +65,6 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         where there is a time.
     batch_size : int or "auto", default="auto"
         Interactions per step. Their items, and a quarter as many random ones, are the negatives.
-    n_epochs : int, optional
-        Run exactly this many epochs, with no hold-out and no search.
-    max_epochs, patience : int, default=100 and 3
-        Early stopping ends after `max_epochs`, or `patience` epochs without a new best.
-    held_out : float, default=0.2
-        The share of each user's items to validate on.
-    search : bool, int or "auto", default=True
-        True or "auto" runs trials within a budget of work, a number allows that many, False none.
     device, n_jobs, random_state, verbose
         As for `FFMClassifier`.
 

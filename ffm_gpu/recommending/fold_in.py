@@ -24,7 +24,7 @@ _NEVER = -1e30  # a score; -inf would give NaN for a user who has every item
 
 
 class FoldIn:
-    """`FoldIn` takes Newton's steps, with the one Hessian of a user who goes by popularity alone.
+    """Takes Newton's steps for all users with one Hessian: of a user who goes by popularity.
 
     The vectors of `items` end in their log popularity, and those of users in a 1.
     """
@@ -45,7 +45,7 @@ class FoldIn:
         self._axes = move(np.pad(axes, ((0, 1), (0, 0))), backend.xp, items.dtype)  # The 1 stays.
 
     def find_shifts(self, users: Array, past: Rows, fresh: Rows) -> Array:
-        """What to add to the vectors of `users`, who had the `past` items, for the `fresh` ones."""
+        """Find what the `fresh` items add to the vectors of `users`, who had the `past` ones."""
         xp, matmul, items = self._backend.xp, self._backend.matmul, self._items
         owners = find_row_numbers(fresh.offsets)
         is_new = ~are_listed(owners, fresh.features, past)  # As in training, a repeat counts once.

@@ -25,7 +25,7 @@ _find_thread_pools = cache(ThreadpoolController)
 
 
 def limit_blas() -> AbstractContextManager[Any]:
-    """To one thread. On a step's small products, more gain little, and on busy cores lose much."""
+    """Limit BLAS to one thread. On small products more gain little, and lose on busy cores."""
     limit: AbstractContextManager[Any] = _find_thread_pools().limit(limits=1, user_api="blas")
     return limit
 
@@ -72,7 +72,7 @@ def find_top(
     excluded: Rows,
     top_k: int,
 ) -> tuple[Array, Array]:
-    """Each query's best items and their scores, on the host. Of equal ones, the earlier is first.
+    """Find each query's best items and scores, on the host. Of equal ones, the earlier is first.
 
     `get_queries` gives the vectors from a start to a stop. `excluded` lies on the host, and lists
     as features the items that each query must not get. Where too few are left, `PADDING` and -inf

@@ -151,10 +151,12 @@ class Side:
 
     def make_rows(self, numbers: Array, table: Table | None = None) -> Rows:
         """Give each id's entry, and then those of its columns: from `table`, if that has them."""
+        ones, offsets = np.ones(len(numbers), np.float32), np.arange(len(numbers) + 1)
+        ids = Rows(numbers.astype(np.int32) + 1, ones, offsets)
+        if not self.encoder.columns:
+            return ids
         given = table and encode(self.encoder, table, _COLUMN_VALUE)
-        entries = given or take_known(self.entries, numbers)
-        ids = Rows(numbers + 1, np.ones(len(numbers), np.float32), np.arange(len(numbers) + 1))
-        return join_rows([ids, entries], [0, 1 + len(self)])
+        return join_rows([ids, given or take_known(self.entries, numbers)], [0, 1 + len(self)])
 
     def refuse_columns(self, table: Table, remedy: str) -> None:
         """Refuse this side's columns in a table of the other side, where none would be read."""

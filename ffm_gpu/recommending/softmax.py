@@ -58,7 +58,7 @@ _GUESSED_POPULARITY = 0.4
 
 
 def _shuffle(n_rows: int, key: int) -> Array:
-    """The order that every backend gives, on the host."""
+    """Shuffle on the host, into the order that every backend gives."""
     return open_backend("cpu", n_jobs=1).shuffle(n_rows, key)
 
 
@@ -201,7 +201,7 @@ class SoftmaxTrainer(Trainer):
         return (row_weights * xp.log(totals / own_odds)).sum(dtype=np.float64)
 
     def _find_seen(self, queries: Array, items: Array) -> Array:
-        """The flat indices of the scores whose user has the item, in any context."""
+        """Find the flat indices of the scores whose user has the item, in any context."""
         users, places = np.unique(self.data.users[queries], return_inverse=True)
         self._columns[items] = np.arange(len(items))
         seen = self.data.seen.take(users)
@@ -263,9 +263,8 @@ def train(
         check_memory(backend, weights.layout, n_tables, "Training, beside the model,")
         weights.state |= {name: backend.zeros(weights.layout.shape) for name in missing}
         if not state.is_fitted:
-            weights.table[
-                move(np.flatnonzero(~data.find_features(backend, state.n_features)), xp)
-            ] = 0
+            untrained = np.flatnonzero(~data.find_features(backend, state.n_features))
+            weights.table[move(untrained, xp)] = 0
             _start_vectors(backend, weights, data.sides, log, move(data.weights, xp, backend.dtype))
             state.is_fitted = True
         linear = move(_fit_popularity(data.sides.items, data.popularity), xp, backend.dtype)

@@ -12,8 +12,8 @@ import numpy as np
 from ffm_gpu.backends.cpu.serving import EncodedRow
 from ffm_gpu.data.dataset import Dataset, check_encoder
 from ffm_gpu.errors import DataError, ModelFileError
-from ffm_gpu.formats.detection import detect_writer
 from ffm_gpu.formats.model_file import Attachment, map_model
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.losses import LOGISTIC
 from ffm_gpu.model import FFM, DeviceOptions
 from ffm_gpu.pipelines.pipeline import Pipeline

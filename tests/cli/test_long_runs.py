@@ -111,7 +111,7 @@ def test_ctrl_c_leaves_a_model_beside_any_finished_one(capsys, monkeypatch, flag
     run("train -t 1 day1.ffm old")
     old = Path("old").read_bytes()
     monkeypatch.setattr(
-        "ffm_gpu.cli.train.LossTable", lambda *_: lambda _: signal.raise_signal(signal.SIGINT)
+        "ffm_gpu.cli.reports.LossTable", lambda *_: lambda _: signal.raise_signal(signal.SIGINT)
     )
     assert run(f"train -t 9 day0.ffm {flags}") == 130
     assert f"ffm-gpu: interrupted; {kept} holds the model so far" in capsys.readouterr().err

@@ -69,13 +69,13 @@ def test_text_is_searched_only_on_request(train):
 @pytest.mark.parametrize("rows", ["--label y log.csv", "--search 9 log.ffm"])
 def test_ctrl_c_in_a_search_saves_its_best_model(train, monkeypatch, rows):
     monkeypatch.setattr(
-        "ffm_gpu.cli.train.TrialTable", lambda _: lambda _: signal.raise_signal(signal.SIGINT)
+        "ffm_gpu.cli.reports.TrialTable", lambda _: lambda _: signal.raise_signal(signal.SIGINT)
     )
     lines = train(f"--forget-after 999 {rows} model", status=130)
     assert "model holds the model so far" in lines[-1]
     assert getattr(load("model"), "model_", load("model")).forget_after == 999
     assert "repeat the command" in train(f"--checkpoint run {rows} other", status=130)[-1]
-    monkeypatch.setattr("ffm_gpu.cli.train.TrialTable", lambda _: print)
+    monkeypatch.setattr("ffm_gpu.cli.reports.TrialTable", lambda _: print)
     assert train(f"--checkpoint run {rows} other")[0].startswith("Trial(number=1")
     assert not Path("run").exists()
 

@@ -1,4 +1,6 @@
+import inspect
 import pickle
+import re
 from functools import partial
 
 import numpy as np
@@ -16,6 +18,7 @@ from ffm_gpu import (
     DataError,
     Encoder,
     FFMClassifier,
+    FFMRecommender,
     FFMRegressor,
     SettingError,
     load,
@@ -222,3 +225,11 @@ def test_the_learning_curve():
 def test_bad_input_is_named(params, arguments, error, message):
     with pytest.raises(error, match=message):
         classifier(**params).fit(**{"X": X, "y": Y} | arguments)
+
+
+@pytest.mark.parametrize("kind", [FFMClassifier, FFMRegressor, FFMRecommender])
+def test_help_lists_each_parameter_once_in_the_order_of_the_signature(kind):
+    section = inspect.getdoc(kind).partition("Parameters\n")[2].partition("Attributes\n")[0]
+    titles = re.findall(r"^\w[\w, ]*", section, re.MULTILINE)
+    assert " ".join(titles).replace(",", "").split() == list(inspect.signature(kind).parameters)
+    assert section.split("\n")[1] == "**Start here**"
