@@ -18,7 +18,6 @@ from ffm_gpu.params import (
     Stopping,
     check_integer,
     check_number,
-    check_sampling_rate,
     is_auto,
 )
 from ffm_gpu.training.callbacks import EpochFunction
@@ -130,7 +129,10 @@ class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ign
         """Check the `given` parameters, among which None stands for the default."""
         params = cls(**{name: value for name, value in given.items() if value is not None})
         Settings(forget_after=params.forget_after)  # Only a model that grows would check it.
-        check_sampling_rate(params.negative_sampling_rate)
+        if (rate := check_number("negative_sampling_rate", params.negative_sampling_rate)) > 1:
+            raise SettingError(
+                f"negative_sampling_rate is {rate:g}; use the share of negatives kept, at most 1."
+            )
         if isinstance(params.time, bool) or not isinstance(params.time, str | Integral):
             raise SettingError(
                 f"time is {params.time!r:.60}; use a column's name, {ROWS!r} if the rows are in "

@@ -137,15 +137,6 @@ def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:
     return number
 
 
-def check_sampling_rate(given: Any) -> float:
-    rate = check_number("negative_sampling_rate", given)
-    if rate > 1:
-        raise SettingError(
-            f"negative_sampling_rate is {rate:g}; use the share of negatives kept, at most 1."
-        )
-    return rate
-
-
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
         raise SettingError(f"{name} is {value!r}; use {' or '.join(map(repr, choices))}.")

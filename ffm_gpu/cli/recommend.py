@@ -36,14 +36,18 @@ _FILE_FLAGS = {
 
 
 def add_arguments(command: ArgumentParser) -> None:
+    command.usage = "%(prog)s [FLAGS] SOURCE [SOURCE ...] OUTPUT"
     purpose = "the log's files, folders or patterns; or a saved recommender"
     command.add_argument("source", metavar="SOURCE", nargs="+", help=purpose)
     command.add_argument("output", metavar="OUTPUT")
-    command.add_argument("--top", type=int, default=10, help="items for each user (default 10)")
-    command.add_argument("--keep-seen", action="store_true", help="also items that a user has")
+    names = list(_TRAINING_FLAGS)
+    for title, own in ("start here", names[:5]), ("training", names[5:]):
+        flags.add_flags(command.add_argument_group(title), *own, flags=_TRAINING_FLAGS)
+    group = command.add_argument_group("other files, and what to write")
+    group.add_argument("--top", type=int, default=10, help="items for each user (default 10)")
+    group.add_argument("--keep-seen", action="store_true", help="also items that a user has")
     for name, purpose in _FILE_FLAGS.items():
-        command.add_argument(f"--{name}", metavar="FILE", help=purpose)
-    flags.add_flags(command.add_argument_group("training"), *_TRAINING_FLAGS, flags=_TRAINING_FLAGS)
+        group.add_argument(f"--{name}", metavar="FILE", help=purpose)
     flags.add_table_group(command)
 
 

@@ -74,7 +74,8 @@ def read_model(
 def require_pipeline(model: "Pipeline | FFMRecommender", path: PathLike) -> Pipeline:
     """Refuse a recommender, for a command that takes only the other models."""
     if not isinstance(model, Pipeline):
-        raise SettingError(f"{path} is a recommender; use ffm-gpu recommend, or ffm_gpu.load.")
+        remedy = "use ffm-gpu recommend, or export it with convert --to serving"
+        raise SettingError(f"{path} is a recommender; {remedy}.")
     return model
 
 

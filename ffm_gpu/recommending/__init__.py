@@ -7,7 +7,7 @@ sides            the ids and the columns of users and items, and the features th
 softmax          trains the weights: a start, a sampled softmax in the one epoch loop, new ids'
 retriever        a trained model's vectors, best items and measures, for the estimator and `Scorer`
 fold_in          the vectors of users who come with a history, without training
-products         sums of vectors and the best of their products, on the host or on a GPU
+products         sparse rows, sums of their vectors and the best products, on the host or on a GPU
 
 The model is a plain FFM with two fields, one for each *side*: a *query*, which is a user in a
 context, and an item. A feature's vector toward its own field is zero, and the only linear weights

@@ -38,8 +38,8 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
     roles : dict, optional
         Overrides how columns are read, as in `{"genres": "list", "rating": "ignore"}`.
         `help(Encoder)` lists the roles. The time is context too only if it has the role "time".
-        A column of yes and no is context only if it has a role. For text in `item`, "list" splits
-        it into ids, and "category" does not.
+        A column of yes and no, or one that follows from the item, is context only if it has a role.
+        For text in `item`, "list" splits it into ids, and "category" does not.
 
     **Searching and stopping**
 
@@ -92,7 +92,7 @@ class FFMRecommender(RecommenderParams, BaseEstimator):  # type: ignore[misc]
         ----------
         interactions : table
             A row for each time that a user took an item, or a list of them. Any further columns
-            are its context.
+            are its context, unless `users` or `items` have them too.
         users, items : table, optional
             A row for each id, with columns that describe it. They may lack ids of the log, and
             may have others: such an item can be recommended too.

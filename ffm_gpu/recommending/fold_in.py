@@ -12,8 +12,7 @@ import numpy as np
 
 from ffm_gpu.backends.base import Backend
 from ffm_gpu.backends.rows import Rows, find_row_numbers
-from ffm_gpu.recommending.products import add_rows
-from ffm_gpu.recommending.sides import are_listed
+from ffm_gpu.recommending.products import add_rows, are_listed
 from ffm_gpu.utils.arrays import Array, move
 
 # The constants were chosen on the validation users of `bench.recommend`.

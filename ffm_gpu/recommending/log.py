@@ -21,13 +21,15 @@ from ffm_gpu.errors import DataError
 from ffm_gpu.estimator_params import Params
 from ffm_gpu.pipelines.labels import Labels, names_the_event
 from ffm_gpu.pipelines.source import read_whole_table
-from ffm_gpu.recommending.sides import Ids, Sides, encode, grow_encoder, take_known
+from ffm_gpu.recommending.products import take_known
+from ffm_gpu.recommending.sides import Ids, Sides, encode, grow_encoder
 from ffm_gpu.utils.arrays import Array, first
 from ffm_gpu.utils.hashing import Purpose, derive_key, mix, uniform
 
 _SAMPLE_ROWS = 10_000
 _PRINTED_LIST = r"(?s)^\[.*\]$"
 _WEIGHT_RANGE = 1e-30, 1e30  # They are kept as float32.
+_MOST_CHANGES = 0.05  # of an item's own column among its rows, over those among all rows
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,8 @@ def read_log(
     user_ids, item_ids = Ids.read(table, user), Ids.read(table, item)
     user_side, user_features = old.users.grow(user_ids, of_users, roles)
     item_side, item_features = old.items.grow(item_ids, of_items, roles)
+    rest = rest.without(*user_side.names, *item_side.names)  # A log may be joined to their tables.
+    _refuse_item_columns(rest.without(*old.context.columns, *roles), item_ids)
     context, context_features = grow_encoder(old.context, rest, roles)
     sides = replace(sides, users=user_side, items=item_side, context=context, time=time)
     if twice := [name for name in sides.names if sides.names.count(name) > 1]:
@@ -292,6 +296,25 @@ def _drop_flags(table: Table, settled: Collection[str | None]) -> Table:
 def _are_yes_and_no(words: list[Any], numbers: set[float]) -> bool:
     are_words = len(words) == 2 and np.isnan(list(numbers)).all()
     return bool(are_words and (names_the_event(*words) or names_the_event(*words[::-1])))
+
+
+def _refuse_item_columns(context: Table, items: Ids) -> None:
+    """Refuse a context that follows from the item, as a title does, and so gives the answer."""
+    rows = np.arange(0, len(items), 1 + len(items) // _SAMPLE_ROWS)
+    firsts = items.take(rows).find(items.keys[rows])
+    repeats, strays = np.flatnonzero(firsts != np.arange(len(rows))), []
+    for name in context.columns:
+        texts = [*map(str, arrow.take(context.cells(name), rows).to_pylist())]
+        cells = np.array(texts, dtype=object)
+        own, others = cells[firsts[repeats]], np.random.default_rng(0).permutation(cells[repeats])
+        if (cells[repeats] != own).sum() + 1 < _MOST_CHANGES * (cells[repeats] != others).sum():
+            strays.append(name)
+    if strays:
+        raise DataError(
+            f"{context.source} column {list_names(strays)} follows from the item, so as a context "
+            "it would give the answer away. Pass it in a table of items too, or give it the role "
+            "'ignore'. If it is known before the user chooses, give it the role 'category'."
+        )
 
 
 def _fit_sample(table: Table, roles: Mapping[str, str]) -> tuple[Encoder, Table]:

@@ -1,7 +1,8 @@
-"""Sums of vectors, and the best of their products. Each has a compiled loop for the host."""
+"""Arithmetic on sparse rows: arrange them, sum their vectors, and find the best products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ffm_gpu.backends.base import Backend, Weights
-from ffm_gpu.backends.rows import PADDING, Rows, find_row_numbers
+from ffm_gpu.backends.rows import PADDING, Rows, find_row_numbers, running_total
+from ffm_gpu.encoding.lookup import ABSENT
 from ffm_gpu.params import check_integer
 from ffm_gpu.utils.arrays import Array, move, namespace
 from ffm_gpu.utils.jit import compiled
@@ -22,6 +24,42 @@ _MOST_TO_INSERT = 1000  # On the host, so many insertions take as long as a sort
 _RUN = 64  # scores, which are first tested together
 
 _find_thread_pools = cache(ThreadpoolController)
+
+
+def make_rows(n_rows: int, owners: Array, features: Array, values: Array) -> Rows:
+    """Make sparse rows without fields, from entries in any order. `owners` has the row of each."""
+    order = owners.argsort(kind="stable")
+    offsets = running_total(np.bincount(owners, minlength=n_rows))
+    return Rows(features[order].astype(np.int32), values[order].astype(np.float32), offsets)
+
+
+def join_rows(parts: Sequence[Rows], starts: Sequence[int] = ()) -> Rows:
+    """Put the parts side by side, with the features of each counted from any start."""
+    arrays = [
+        (find_row_numbers(rows.offsets), rows.features + start, rows.values)
+        for rows, start in zip(parts, starts or [0] * len(parts), strict=True)
+    ]
+    return make_rows(len(parts[0]), *map(np.concatenate, zip(*arrays, strict=True)))
+
+
+def take_known(rows: Rows, numbers: Array) -> Rows:
+    """`rows.take`, with an empty row for `ABSENT`."""
+    is_known = numbers != ABSENT
+    known = rows.take(numbers[is_known])
+    return replace(known, offsets=known.entries()[0][running_total(is_known)])
+
+
+def renumber(rows: Rows, features: Array) -> Rows:
+    """Give the entries these features, and drop those for which that is `ABSENT`."""
+    (offsets, *_, values), is_kept = rows.entries(), features != ABSENT
+    return Rows(features[is_kept], values[is_kept], running_total(is_kept)[offsets])
+
+
+def are_listed(owners: Array, features: Array, rows: Rows) -> Array:
+    """Tell whether the row of each owner has that feature."""
+    listed = np.sort((find_row_numbers(rows.offsets) << 32) + rows.features)
+    wanted = (owners << 32) + features
+    return listed.searchsorted(wanted) < listed.searchsorted(wanted, side="right")
 
 
 def limit_blas() -> AbstractContextManager[Any]:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from ffm_gpu.backends.rows import PADDING, Rows, find_row_numbers, running_total
 from ffm_gpu.data.table import Table
@@ -19,27 +18,19 @@ from ffm_gpu.pipelines.pipeline import SearchResult
 from ffm_gpu.pipelines.source import read_whole_table
 from ffm_gpu.recommending.fold_in import FoldIn
 from ffm_gpu.recommending.log import Log, select_taken, split_lists
-from ffm_gpu.recommending.products import find_top, select_vectors, sum_vectors
-from ffm_gpu.recommending.sides import (
-    ITEM,
-    QUERY,
-    Ids,
-    Side,
-    Sides,
+from ffm_gpu.recommending.products import (
     are_listed,
-    encode,
+    find_top,
     join_rows,
     make_rows,
-    pack_encoder,
     renumber,
+    select_vectors,
+    sum_vectors,
     take_known,
-    unpack_encoder,
-    unpack_rows,
 )
+from ffm_gpu.recommending.sides import ITEM, QUERY, Ids, Sides, encode, unpack_rows
 from ffm_gpu.state import Epoch
 from ffm_gpu.utils.arrays import Array, move, namespace
-
-_READING = "time", "weight", "separator", "roles"  # the attributes of `Sides` that a header holds
 
 
 class Recommendations(dict[str, Array]):
@@ -201,8 +192,9 @@ class Retriever:
         sides, candidates = self.sides, self.read_items(items)
         table = self._open_log(given, "interactions")
         users, taken = Ids.read(table, sides.users.name), Ids.read(table, sides.items.name)
-        users.require_any(sides.users.ids, table.source, sides.users.name)
-        taken.require_any(candidates.ids, table.source, sides.items.name)
+        if table.n_rows:
+            users.require_any(sides.users.ids, table.source, sides.users.name)
+            taken.require_any(sides.items.ids.union(candidates.ids), table.source, sides.items.name)
 
         # Unknown users stay apart, and so do unknown items.
         asked, places = Ids().union(users), candidates.ids.union(taken).find(taken)
@@ -271,18 +263,12 @@ class Retriever:
 
         If it `only_scores`, it lacks the users' ids, the weights, the times and all values' text.
         """
-        sides, users, seen = self.sides, self.sides.users, self.seen.arrays
+        seen = self.seen.arrays
         if only_scores:
-            users = replace(users, ids=Ids(pa.nulls(len(users)), users.ids.keys))
             seen["values"] = np.ones_like(seen["values"])
-        elif sides.time:
+        elif self.sides.time:
             seen["times"] = self.times
-        own = Attachment({name: getattr(sides, name) for name in _READING}, {}).with_parts(
-            users=users.pack(only_scores),
-            items=sides.items.pack(only_scores),
-            context=pack_encoder(sides.context, only_scores),
-            seen=Attachment({}, seen),
-        )
+        own = self.sides.pack(only_scores).with_parts(seen=Attachment({}, seen))
         header: dict[str, Any] = {"recommender": own.header, "search": self.search.pack()}
         header |= {"params": params, "best_epoch": self.model.best_epoch}
         header["history"] = [list(epoch) for epoch in self.model.history]
@@ -294,13 +280,11 @@ class Retriever:
         header, tensors = attachment
         # Format 3 has some of how a log is read only as parameters.
         own = Attachment(header["params"] | header["recommender"], tensors)
-        users, items = Side.unpack(own.get_part("users")), Side.unpack(own.get_part("items"))
-        reading = {name: own.header[name] for name in _READING if own.header.get(name)}
-        sides = Sides(users, items, unpack_encoder(own.get_part("context")), **reading)
+        sides = Sides.unpack(own)
         if (model.n_fields, model.n_features) != (2, sides.n_features):
             raise ValueError("its users and items do not fit its weights")
         model.state.history = [Epoch(*line) for line in header["history"]]
         model.state.best_epoch = header["best_epoch"]
-        seen = unpack_rows(own.get_part("seen"), len(users), len(items))
+        seen = unpack_rows(own.get_part("seen"), len(sides.users), len(sides.items))
         times = tensors.get("seen.times", np.zeros(len(seen.features)))
         return cls(model, sides, seen, times, SearchResult.unpack(header["search"]))

@@ -1,6 +1,6 @@
 """The ids and the columns of users and items, and the features that they become."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ffm_gpu.backends.rows import Rows, find_row_numbers, running_total
+from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data import arrow
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.files import as_files
@@ -21,13 +21,15 @@ from ffm_gpu.encoding.values import Kind, Values
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.model_file import Attachment
 from ffm_gpu.pipelines.source import read_whole_table
+from ffm_gpu.recommending.products import join_rows, take_known
 from ffm_gpu.utils.arrays import Array, first, move, on_gpu
 
 QUERY, ITEM = 0, 1
 """The model's fields."""
 
-NO_ROWS = Rows(np.empty(0, np.int32), np.empty(0, np.float32), np.zeros(1, np.int64))
+_NO_ROWS = Rows(np.empty(0, np.int32), np.empty(0, np.float32), np.zeros(1, np.int64))
 _COLUMN_VALUE = 0.5  # beside an id's 1, so that several columns do not outweigh it
+_READING = "time", "weight", "separator", "roles"  # the attributes that say how a log is read
 _WHERE_ITEMS_GO = "drop it, and pass taken items as history, or those to choose among as items"
 
 
@@ -92,10 +94,10 @@ class Ids:
     def require_any(self, known: "Ids", source: str, column: str) -> None:
         """Refuse a column that has none of the `known` ids, as it must spell them otherwise."""
         if (known.find(self) == ABSENT).all():
+            given, wanted = (ids.cells.drop_null()[:2].to_pylist() for ids in (self, known))
             raise DataError(
-                f"{source} column {column!r} has no known id: it starts with "
-                f"{self.cells[:2].to_pylist()}, and those with {known.cells[:2].to_pylist()}; "
-                "spell the ids alike."
+                f"{source} column {column!r} has no known id: it starts with {given}; "
+                f"spell its ids as in the log{f', such as {wanted}' if wanted else ''}."
             )
 
 
@@ -117,7 +119,7 @@ class Side:
     name: str  # of the column of ids
     ids: Ids = field(default_factory=Ids)
     encoder: Encoder = field(default_factory=Encoder)  # of its columns, if it has any
-    entries: Rows = NO_ROWS  # of each id's columns
+    entries: Rows = _NO_ROWS  # of each id's columns
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -176,7 +178,7 @@ class Side:
         given = encode(encoder, table, _COLUMN_VALUE)
         places = listed.find(ids) if given else np.full(len(ids), ABSENT)
         kept = np.where(places == ABSENT, self.ids.find(ids), ABSENT)
-        entries = join_rows([take_known(old, kept), take_known(given or NO_ROWS, places)])
+        entries = join_rows([take_known(old, kept), take_known(given or _NO_ROWS, places)])
         new_features = np.concatenate([np.arange(1 + len(self)), 1 + len(ids) + moved])
         return Side(self.name, ids, encoder, entries), new_features
 
@@ -187,7 +189,7 @@ class Side:
         tensors = self.entries.arrays | {"ids": np.frombuffer(stream.getvalue(), np.uint8)}
         if self.ids.cells.null_count:
             tensors["keys"] = self.ids.keys
-        columns = pack_encoder(self.encoder, only_scores)
+        columns = _pack_encoder(self.encoder, only_scores)
         return Attachment({"name": self.name}, tensors).with_parts(columns=columns)
 
     @classmethod
@@ -197,7 +199,7 @@ class Side:
         keys = packed.tensors["keys"] if cells.null_count else Values.of(cells).verbatim().keys
         if (keys.shape, keys.dtype) != ((len(cells),), np.uint64):
             raise ValueError("it does not hold a key for each id")
-        encoder = unpack_encoder(packed.get_part("columns"))
+        encoder = _unpack_encoder(packed.get_part("columns"))
         entries = unpack_rows(packed, len(cells), encoder.n_features)
         return cls(packed.header["name"], Ids(cells, keys), encoder, entries)
 
@@ -269,6 +271,22 @@ class Sides:
         rows = self.items.make_rows(np.arange(len(self.items)) if items is None else items, table)
         return replace(rows, features=rows.features + np.int32(self.first_item_feature))
 
+    def pack(self, only_scores: bool) -> Attachment:
+        users = self.users
+        if only_scores:
+            users = replace(users, ids=Ids(pa.nulls(len(users)), users.ids.keys))
+        return Attachment({name: getattr(self, name) for name in _READING}, {}).with_parts(
+            users=users.pack(only_scores),
+            items=self.items.pack(only_scores),
+            context=_pack_encoder(self.context, only_scores),
+        )
+
+    @classmethod
+    def unpack(cls, packed: Attachment) -> "Sides":
+        users, items = Side.unpack(packed.get_part("users")), Side.unpack(packed.get_part("items"))
+        reading = {name: packed.header[name] for name in _READING if packed.header.get(name)}
+        return cls(users, items, _unpack_encoder(packed.get_part("context")), **reading)
+
 
 def encode(encoder: Encoder, table: Table, scale: float = 1) -> Rows | None:
     """Encode `table`, or give None if it has no rows or none of the encoder's columns."""
@@ -294,48 +312,12 @@ def grow_encoder(old: Encoder, table: Table, roles: Mapping[str, str]) -> tuple[
     return encoder, change.new_ids if change else unmoved
 
 
-def pack_encoder(encoder: Encoder, only_scores: bool) -> Attachment | None:
+def _pack_encoder(encoder: Encoder, only_scores: bool) -> Attachment | None:
     return Attachment(*encoder.pack(only_scores)) if encoder.columns else None
 
 
-def unpack_encoder(packed: Attachment) -> Encoder:
+def _unpack_encoder(packed: Attachment) -> Encoder:
     return Encoder.unpack(*packed, n_jobs=None) if packed.header else Encoder()
-
-
-def make_rows(n_rows: int, owners: Array, features: Array, values: Array) -> Rows:
-    """Make sparse rows without fields, from entries in any order. `owners` has the row of each."""
-    order = owners.argsort(kind="stable")
-    offsets = running_total(np.bincount(owners, minlength=n_rows))
-    return Rows(features[order].astype(np.int32), values[order].astype(np.float32), offsets)
-
-
-def join_rows(parts: Sequence[Rows], starts: Sequence[int] = ()) -> Rows:
-    """Put the parts side by side, with the features of each counted from any start."""
-    arrays = [
-        (find_row_numbers(rows.offsets), rows.features + start, rows.values)
-        for rows, start in zip(parts, starts or [0] * len(parts), strict=True)
-    ]
-    return make_rows(len(parts[0]), *map(np.concatenate, zip(*arrays, strict=True)))
-
-
-def take_known(rows: Rows, numbers: Array) -> Rows:
-    """`rows.take`, with an empty row for `ABSENT`."""
-    is_known = numbers != ABSENT
-    known = rows.take(numbers[is_known])
-    return replace(known, offsets=known.entries()[0][running_total(is_known)])
-
-
-def renumber(rows: Rows, features: Array) -> Rows:
-    """Give the entries these features, and drop those for which that is `ABSENT`."""
-    (offsets, *_, values), is_kept = rows.entries(), features != ABSENT
-    return Rows(features[is_kept], values[is_kept], running_total(is_kept)[offsets])
-
-
-def are_listed(owners: Array, features: Array, rows: Rows) -> Array:
-    """Tell whether the row of each owner has that feature."""
-    listed = np.sort((find_row_numbers(rows.offsets) << 32) + rows.features)
-    wanted = (owners << 32) + features
-    return listed.searchsorted(wanted) < listed.searchsorted(wanted, side="right")
 
 
 def unpack_rows(packed: Attachment, n_rows: int, n_features: int) -> Rows:

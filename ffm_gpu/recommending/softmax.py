@@ -30,8 +30,14 @@ from ffm_gpu.model import FFM
 from ffm_gpu.optimizers import Update
 from ffm_gpu.params import Stopping
 from ffm_gpu.recommending.log import Log
-from ffm_gpu.recommending.products import add_rows, limit_blas, select_vectors, sum_vectors
-from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides, renumber
+from ffm_gpu.recommending.products import (
+    add_rows,
+    limit_blas,
+    renumber,
+    select_vectors,
+    sum_vectors,
+)
+from ffm_gpu.recommending.sides import ITEM, QUERY, Side, Sides
 from ffm_gpu.state import check_memory
 from ffm_gpu.training.callbacks import Callback, CallbackList
 from ffm_gpu.training.loaders import ShuffleBuffer

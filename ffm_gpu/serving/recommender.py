@@ -9,7 +9,8 @@ from ffm_gpu.backends.cpu.serving import EncodedRow
 from ffm_gpu.backends.rows import Rows
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.pipelines.source import read_whole_table
-from ffm_gpu.recommending.sides import Sides, join_rows
+from ffm_gpu.recommending.products import join_rows
+from ffm_gpu.recommending.sides import Sides
 from ffm_gpu.scoring.ranking import Candidates, check_one_row, to_encoded_row
 from ffm_gpu.utils.fingerprints import fingerprint
 

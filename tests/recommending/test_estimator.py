@@ -90,7 +90,8 @@ def test_similar_items_share_a_shelf(model):
 
 def test_a_context_changes_the_recommendations():
     log = LOG.assign(aisle=[f"a{item % 4}" for item in LOG["item_id"]], user_id=LOG.index % 30)
-    model = make(n_factors="auto", n_epochs=None, search=False).fit(log)
+    model = make(n_factors="auto", n_epochs=None, search=False, roles={"aisle": "category"})
+    model.fit(log)
     users = pd.DataFrame({"user_id": range(8), "aisle": [f"a{n % 4}" for n in range(8)]})
     assert measure_own_shelf(model, users) > 0.9
     assert measure_own_shelf(model, range(8), context=users[["aisle"]]) > 0.9
@@ -222,7 +223,7 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({}, [LOG, None, ITEMS.iloc[[0, 1, 1]]], "items row 2, column 'item_id': got 1; row 1 has"),
         ({}, [LOG[:2].assign(item_id=[1, None])], "row 1, column 'item_id': .* give every row an"),
         ({}, [LOG.assign(item_id=2.0**60)], "lost the last digits"),
-        ({}, [LOG.assign(shelf="s1"), None, ITEMS], "have the column 'shelf'"),
+        ({}, [LOG, USERS.assign(shelf="s1"), ITEMS], "have the column 'shelf'"),
         ({"weight": "w"}, [LOG.assign(w=-1)], "row 0, column 'w': got -1"),
         ({"weight": "w"}, [LOG.assign(w=0)], "only weights of 0"),
         ({"time": "t"}, [LOG.assign(t="soon")], "row 0, column 't': got 'soon'"),

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ffm_gpu import DataError, load
-from tests.recommending.shop import LOG, USERS, draw_log, make, measure_own_shelf
+from tests.recommending.shop import ITEMS, LOG, USERS, draw_log, make, measure_own_shelf
 
 SORTED = LOG.sort_values("user_id", kind="stable", ignore_index=True)
 LISTS = SORTED.groupby("user_id", as_index=False)["item_id"].agg(list)
@@ -55,6 +55,23 @@ def test_a_column_of_only_yes_is_no_context_and_is_watched_later():
     assert model.context_columns_ == []
     with pytest.raises(DataError, match="says yes or no"):
         model.partial_fit(SHOWN)
+
+
+@pytest.mark.parametrize("spell", [str, list])
+def test_the_columns_of_items_in_a_joined_log_are_no_context(spell):
+    items = ITEMS.assign(shelf=ITEMS["shelf"].map(spell))
+    joined = LOG.assign(page=LOG.index % 3).merge(USERS).merge(items)
+    with pytest.raises(DataError, match="column 'shelf' follows from the item"):
+        make().fit(joined)
+    model = make().fit(joined, USERS, items)
+    assert model.partial_fit(joined[:50]).context_columns_ == ["page"]
+
+
+def test_the_time_is_that_of_the_events_and_may_be_one_day():
+    days = pd.date_range("2024", periods=len(LOG), freq="h")
+    joined = pd.Timestamp("2020") + pd.to_timedelta(7 * LOG["user_id"].str[1:].astype(int), "D")
+    assert make(n_epochs=1).fit(LOG.assign(joined=joined, at=days)).context_columns_ == ["joined"]
+    assert make(n_epochs=1).fit(LOG.assign(day="2024-05-01")).context_columns_ == []
 
 
 @pytest.mark.parametrize(
