@@ -237,15 +237,10 @@ def _plan_fit(options: Namespace, earlier: Pipeline | None) -> FitCall:
     loss = Settings(**{n: given[n] for n in ("loss", "tweedie_power") if n in given}).make_loss()
     n_epochs = None if options.n_epochs is None else check_integer("n_epochs", options.n_epochs)
     if earlier:
-        loss = earlier.model.state.loss
-        given = vars(earlier.params) | {
-            "n_epochs": None,
-            "forget_after": earlier.model.forget_after,
-        }
-        given |= {
-            "roles": _merge_roles(earlier, options),
-            "time": pick(options).get("time", given["time"]),
-        }
+        loss, time = earlier.model.state.loss, given.get("time", earlier.params.time)
+        given = vars(earlier.params) | {"n_epochs": None, "time": time}
+        given["roles"] = _merge_roles(earlier, options)
+        given["forget_after"] = earlier.model.forget_after
     else:
         for name in ("class_weight", "pos_label", "negative_sampling_rate"):
             if name in given and options.label and not loss.is_classification:

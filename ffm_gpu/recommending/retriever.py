@@ -126,9 +126,8 @@ class Retriever:
         def embed(start: int, stop: int) -> Array:
             vectors = self.embed_queries(rows := queries.between(start, stop))
             if fresh:
-                vectors += self._fold_in(
-                    rows, vectors, numbers[start:stop], fresh.between(start, stop)
-                )
+                own = fresh.between(start, stop)
+                vectors += self._fold_in(rows, vectors, numbers[start:stop], own)
             return vectors
 
         left_out = join_rows(excluded)

@@ -67,8 +67,8 @@ class Ids:
 
     @cached_property
     def _index(self) -> tuple[KeySet, Array]:
-        order = self.keys.argsort(kind="stable")
-        return KeySet(self.keys[order]), np.append(order, ABSENT)
+        keys, firsts = np.unique(self.keys, return_index=True)
+        return KeySet(keys), np.append(firsts, ABSENT)
 
     def find(self, wanted: "Ids | Array") -> Array:
         """Find the first place of each of the `wanted` ids or keys, or else `ABSENT`."""
