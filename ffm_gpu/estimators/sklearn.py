@@ -317,7 +317,7 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     time : str, default="auto"
         The column of event times, by which the latest rows validate; "rows" if the rows' own order
         is that of time; or "none" to validate on random rows. "auto" looks for the column.
-        `training_info_["validated_on"]` tells the outcome. See docs/time.md.
+        `training_info_["validated_on"]` tells the outcome. See docs/training.md.
     roles : dict, optional
         Overrides how columns are read, as in `{"user": "hash", "date.hour": "ignore"}`.
         `help(Encoder)` lists the roles.
@@ -350,7 +350,7 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
         Length of each latent vector. Memory and time grow in proportion. Unsearched, it is 4.
     field_aware : bool, default=True
         False gives a plain factorization machine, with one vector for each feature, so that memory
-        and time do not grow with the fields. See docs/fm.md.
+        and time do not grow with the fields. See docs/models.md.
     linear : bool, default=True
         False drops the bias and the linear weights, which leaves libffm's model.
     normalize : bool, default=True
@@ -359,7 +359,7 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     **The optimiser**
 
     optimizer : {"adagrad", "sgd", "ftrl", "adam"}, default="adagrad"
-        "ftrl" is AdaGrad with `l1`. docs/optimizers.md says when to choose which.
+        "ftrl" is AdaGrad with `l1`. docs/models.md says when to choose which.
     learning_rate : float or "auto", default="auto"
         "auto" suits the rate to the rows and the epochs. A number is on libffm's scale.
     learning_rate_scale : float or "auto", default="auto"
