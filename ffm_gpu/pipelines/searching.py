@@ -143,7 +143,7 @@ def _read_record(checkpoint: CheckpointFile | None) -> dict[str, Any] | None:
 
 def _identify(trials: SampleTrials) -> int:
     """Compute a checksum of all that decides a search's result."""
-    metric, (train, valid, _) = trials.metric, trials.sample.encode(trials.defaults)
+    metric, (train, valid, _) = trials.metric, trials.default_rows
     rows = trials.sample.n_rows, checksum([*train.arrays, *valid.arrays])
     fixed = asdict(trials.settings), asdict(trials.params.stopping), metric and metric.name
     call = rows, fixed, trials.defaults, trials.free, trials.seed, trials.n_trials

@@ -20,7 +20,7 @@ from ffm_gpu.recommending.log import Log, read_log
 from ffm_gpu.recommending.retriever import Retriever
 from ffm_gpu.recommending.sides import Side, Sides
 from ffm_gpu.recommending.softmax import NDCG, TrainingSet, refit_columns, train
-from ffm_gpu.search.trials import Candidate, Fit, Steps, Trial, Trials
+from ffm_gpu.search.trials import Candidate, Fit, Step, Trial, Trials
 from ffm_gpu.state import State, check_memory
 from ffm_gpu.training.callbacks import Callback, make_callbacks
 from ffm_gpu.training.schedule import round_to_two_digits
@@ -195,7 +195,7 @@ class RankingTrials(Trials):
         gains = self._measure(fit.model) - self._measure(self.fits[rival.number].model)
         return bool(gains.mean() > n_errors * gains.std() / math.sqrt(len(gains)))
 
-    def list_steps(self) -> Steps:
+    def list_steps(self) -> list[Step]:
         return [(name, partial(self.scale, name, *step)) for name, step in _STEPS.items()]
 
     def _measure(self, model: FFM) -> Array:

@@ -61,6 +61,7 @@ class Sample(ABC):
         self.most_rows = math.ceil(min(n_in_time, _MOST_ROWS, n_affordable))
         self.n_rows, self.share = n_rows, min(1.0, self.most_rows / n_rows)
         self.has_eval_set = has_eval_set
+        self.validates_later = False  # The validation rows come after those of training.
         self._seed, self._key = seed, np.uint64(derive_key(seed, Purpose.SEARCH))
 
     def list_defaults(self) -> dict[str, Any]:
@@ -83,6 +84,7 @@ class Sample(ABC):
 
     def _choose_valid(self, timeline: Timeline | None) -> Callable[[Array], Array]:
         """Give a function that tells, by their numbers, which of the drawn rows validate."""
+        self.validates_later = timeline is not None and not timeline.is_guess
         if self.has_eval_set:
             return lambda numbers: np.zeros(len(numbers), dtype=bool)
         if timeline and (latest := timeline.hold_out(_VALID_SHARE, self._seed)):

@@ -1,6 +1,7 @@
 """An estimator's search: how it fits on a sample, compares two fits, and which steps it takes."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,8 +19,8 @@ from ffm_gpu.losses import Loss
 from ffm_gpu.metrics import Metric, has_one_label
 from ffm_gpu.model import FFM
 from ffm_gpu.params import DEFAULT_N_FACTORS, is_auto
-from ffm_gpu.search.samples import Sample
-from ffm_gpu.search.trials import Candidate, Fit, Steps, Trial, Trials
+from ffm_gpu.search.samples import Encoded, Sample
+from ffm_gpu.search.trials import Candidate, Fit, Step, Trial, Trials
 from ffm_gpu.training.callbacks import Callback
 from ffm_gpu.training.fit import FitOptions
 from ffm_gpu.training.schedule import Size, choose_l2, round_to_two_digits
@@ -49,7 +50,10 @@ class SampleTrials(Trials):
         super().__init__(free, params.n_trials, metric, sample.share, sample.speed)
         self.sample, self.params, self.seed = sample, params, seed
         self.settings, self._loss = params.make_settings(loss), loss
-        self.defaults = self._list_defaults()
+        encoding = sample.list_defaults()
+        encoding |= {n: v for n, v in params.pick([*encoding]).items() if not is_auto(v)}
+        self._encoding_names, self.default_rows = [*encoding], sample.encode(encoding)
+        self.defaults = self._list_model_defaults() | encoding
         self._n_joins_screened = -1
 
     def find_best_params(self) -> dict[str, Any] | None:
@@ -61,7 +65,7 @@ class SampleTrials(Trials):
             self.take_steps()
             # A large gain may have moved the best values of the parameters that came before it.
             gain = (before - self.get_error(self.best)) / (abs(before) or 1)
-            if self.choose() is not self.best or gain < _GAIN_TO_REPEAT:
+            if gain < _GAIN_TO_REPEAT or self._is_done() or self.choose() is not self.best:
                 break
         rng = np.random.default_rng(self.seed)
         for _ in range(_TRIES_PER_TRIAL * (self.n_trials or 0)):
@@ -78,7 +82,7 @@ class SampleTrials(Trials):
     # The fit.
 
     def start(self, candidate: Candidate) -> Fit | None:
-        rows = self.sample.encode(candidate)
+        rows = self._encode(candidate)
         vocabulary, n_scores = Vocabulary.of_blocks([rows.train], 1), self._loss.n_scores
         sizes = len(vocabulary.fields), n_scores * len(vocabulary.features), candidate["n_factors"]
         layout = Layout(*sizes, field_aware=self.settings.field_aware)
@@ -96,6 +100,14 @@ class SampleTrials(Trials):
             xp = model.backend.xp
             on_device = rows._replace(train=rows.train.moved(xp), valid=rows.valid.moved(xp))
         return Fit(candidate, on_device, model, epoch_work, most_epochs)
+
+    def _encode(self, candidate: Candidate) -> Encoded:
+        """Encode the sample, unless the defaults or the best trial have it encoded alike."""
+        kept = [(fit.candidate, fit.data) for fit in self.fits.values()]
+        for params, rows in kept or [(self.defaults, self.default_rows)]:
+            if all(params[name] == candidate[name] for name in self._encoding_names):
+                return rows
+        return self.sample.encode(candidate)
 
     def train(self, fit: Fit, *callbacks: Callback) -> None:
         stopping = replace(self.params.stopping, max_epochs=fit.most_epochs)
@@ -136,23 +148,33 @@ class SampleTrials(Trials):
 
     # The steps.
 
-    def list_steps(self) -> Steps:
-        """List first the steps that gain most on real logs.
+    def list_steps(self) -> Iterator[Step]:
+        """Give first the steps that gain most on real logs.
 
         A sample needs more caution than all rows do. So on one, the rate is never lowered, nor
         `min_count` raised.
         """
+        yield "min_count", self._lower_min_count
+        yield "joins", self._add_joins
+        yield "l2", partial(self.scale, "l2", (_L2_STEP, 1 / _L2_STEP))
+        if self._is_done():
+            return
         rate_factors = (_RATE_STEP, 1 / _RATE_STEP) if self.share == 1 else (_RATE_STEP,)
-        return [
-            ("min_count", self._lower_min_count),
-            ("joins", self._add_joins),
-            ("l2", partial(self.scale, "l2", (_L2_STEP, 1 / _L2_STEP))),
-            ("n_crosses", partial(self._switch, "n_crosses", _N_CROSSES)),
-            ("n_factors", self._add_factors),
-            ("learning_rate_scale", partial(self.scale, "learning_rate_scale", rate_factors)),
-            ("n_coarse_bins", partial(self._switch, "n_coarse_bins", _N_COARSE_BINS)),
-            ("min_count", self._raise_min_count),
-        ]
+        yield "n_crosses", partial(self._switch, "n_crosses", _N_CROSSES)
+        yield "n_factors", self._add_factors
+        yield "learning_rate_scale", partial(self.scale, "learning_rate_scale", rate_factors)
+        yield "n_coarse_bins", partial(self._switch, "n_coarse_bins", _N_COARSE_BINS)
+        yield "min_count", self._raise_min_count
+
+    def _is_done(self) -> bool:
+        """Tell whether the steps after the penalty's would only cost a CPU's time.
+
+        They let the model fit its rows more closely. On later rows that pays only if a lower
+        penalty does too.
+        """
+        may_save_time = self.n_trials is None and self.speed == 1 and "l2" in self.free
+        wants_closer_fit = self.best.params["l2"] < self.defaults["l2"]
+        return may_save_time and self.sample.validates_later and not wants_closer_fit
 
     def _lower_min_count(self) -> None:
         self.change(min_count=max(1, self.best.params["min_count"] // _MIN_COUNT_STEP))
@@ -172,7 +194,8 @@ class SampleTrials(Trials):
     def _add_joins(self) -> None:
         """Try the proposed joins. Their values are rare, so `min_count` is tried with them.
 
-        At 1 it remembers every row. At 2 it also learns what it means that a value is new.
+        At 1 it remembers every row. At 2 it also learns what it means that a value is new, which
+        rows in the order of time teach already.
         """
         joins = self.best.params["joins"]
         if len(joins) == self._n_joins_screened:
@@ -184,9 +207,13 @@ class SampleTrials(Trials):
         proposed = [join for join in proposed if join not in joins]
         if not proposed:
             return
-        self.change(joins=[*joins, proposed[0]], min_count=1)
-        if not self.change(joins=[*joins, *proposed], min_count=2):
-            self.change(joins=[*joins, *proposed], min_count=1)
+        first_helps = self.change(joins=[*joins, proposed[0]], min_count=1)
+        try_all = partial(self.change, joins=[*joins, *proposed])
+        if self.sample.validates_later:
+            if first_helps:
+                try_all(min_count=1)
+        elif not try_all(min_count=2):
+            try_all(min_count=1)
 
     def _find_residuals(self) -> list[Array]:
         """Give the best trial's weighted residuals on the training and on the validation rows."""
@@ -214,27 +241,18 @@ class SampleTrials(Trials):
 
     # What "auto" is, for the sample and for all rows.
 
-    def _list_defaults(self) -> Candidate:
-        """List the first trial's parameters, which are the given ones unless those are "auto"."""
-        defaults: dict[str, Any] = {
-            "n_factors": DEFAULT_N_FACTORS,
-            "l2": None,
-            "learning_rate_scale": 1.0,
-        }
-        defaults |= self.sample.list_defaults()
-        defaults |= {n: v for n, v in self.params.pick([*defaults]).items() if not is_auto(v)}
-        if defaults["l2"] is None:
-            defaults["l2"] = self._choose_l2(defaults, self.share)
-        return defaults
+    def _list_model_defaults(self) -> dict[str, Any]:
+        """List the first model's parameters, which are the given ones unless those are "auto"."""
+        l2 = self._choose_l2(self.share)
+        defaults = {"n_factors": DEFAULT_N_FACTORS, "l2": l2, "learning_rate_scale": 1.0}
+        return defaults | {n: v for n, v in self.params.pick([*defaults]).items() if not is_auto(v)}
 
-    def _choose_l2(self, defaults: Candidate, share: float) -> float:
+    def _choose_l2(self, share: float) -> float:
         """Give the automatic penalty for this `share` of all rows."""
-        (train, valid, _), loss = self.sample.encode(defaults), self._loss
+        (train, valid, _), loss = self.default_rows, self._loss
         rows = train if self.sample.has_eval_set else join([train, valid])
-        n_rows, n_fields = (
-            round(share * self.sample.n_rows),
-            len(np.unique(train.rows.entries()[1])),
-        )
+        n_rows = round(share * self.sample.n_rows)
+        n_fields = len(Vocabulary.of_blocks([train], 1).fields)
         variance = Baseline.of(rows, LabelStats.of(rows, loss), loss).relative_variance
         size = Size(n_rows, n_fields, train.rows.features.size / len(train), variance)
         return choose_l2(replace(self.settings, l2="auto"), size, self.params.n_epochs)
@@ -247,7 +265,7 @@ class SampleTrials(Trials):
         multiple = l2 / self.defaults["l2"]
         if multiple > 1:
             multiple = max(1, multiple * self.share**0.25)
-        return round_to_two_digits(multiple * self._choose_l2(self.defaults, 1))
+        return round_to_two_digits(multiple * self._choose_l2(1))
 
 
 def _score(fit: Fit) -> Array:

@@ -78,9 +78,9 @@ class TableSample(Sample):
         (unmasked, valid, encoder), train = self._encode_columns(candidate)
         assert encoder is not None
         encoder = encoder.with_combinations(candidate["joins"], candidate["n_crosses"], unmasked)
-        masking = Masking(len(train), self._seed)
-        train = replace(train, rows=encoder.add_combinations(train.rows, unmasked.rows, masking)[0])
-        valid = replace(valid, rows=encoder.add_combinations(valid.rows, valid.rows)[0])
+        masking, plan = Masking(len(train), self._seed), encoder.plan
+        train = replace(train, rows=plan.add_combinations(train.rows, unmasked.rows, masking))
+        valid = replace(valid, rows=plan.add_combinations(valid.rows, valid.rows))
         if self._positions is not None:
             new_values = NewValues.of(encoder, train, self._positions, candidate["min_count"])
             train = new_values.hide_in_training(train, self._positions, 0, self._seed)

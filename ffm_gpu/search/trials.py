@@ -6,7 +6,7 @@ Work is counted, not timed, so that one seed gives one result on each kind of de
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -33,8 +33,8 @@ _ERRORS_TO_FOLLOW, _ERRORS_TO_LEAVE = 1.0, 2.0
 Candidate: TypeAlias = Mapping[str, Any]
 """A value for each parameter that a search may choose."""
 
-Steps: TypeAlias = Sequence[tuple[str, Callable[[], object]]]
-"""Parameters, each with a function that tries other values for it."""
+Step: TypeAlias = tuple[str, Callable[[], object]]
+"""A parameter, with a function that tries other values for it."""
 
 
 class Trial(NamedTuple):
@@ -108,7 +108,7 @@ class Trials(ABC):
         """Tell whether `fit` beats the `rival` by more than so many standard errors."""
 
     @abstractmethod
-    def list_steps(self) -> Steps:
+    def list_steps(self) -> Iterable[Step]:
         """List the steps in the order in which they are taken."""
 
     @property
