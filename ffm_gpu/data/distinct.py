@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,8 @@ from ffm_gpu.data import arrow
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
 
-_FEWEST_ROWS = 512  # Fewer are read sooner than they are hashed.
-_N_PROBED_ROWS, _MOST_DISTINCT_SHARE = 4096, 0.75  # Cells that hardly recur are not worth a hash.
+_FEWEST_ROWS = 4096  # Fewer are read sooner than they are hashed.
+_MOST_DISTINCT_SHARE = 0.75  # of so many first cells; those that hardly recur are not worth a hash
 _ALL = slice(None)
 
 
@@ -61,6 +61,7 @@ class Distinct(NamedTuple):
     cells: pa.Array  # as `arrow.whole` gives them
     ids: RowIds
     type: pa.DataType  # that the column has
+    parsed: dict[Any, Any] | None = None  # where a reader may keep its results, if they are small
 
     @classmethod
     def of(cls, cells: pa.Array | pa.ChunkedArray) -> "Distinct":
@@ -69,7 +70,7 @@ class Distinct(NamedTuple):
             return cls.of_chunks(chunks, cells.type)
         if len(cells) >= _FEWEST_ROWS and not pa.types.is_timestamp(cells.type):
             with suppress(pa.ArrowNotImplementedError):
-                head = cells[:_N_PROBED_ROWS]
+                head = cells[:_FEWEST_ROWS]
                 if len(head.unique()) <= _MOST_DISTINCT_SHARE * len(head):
                     return cls.of(cells.dictionary_encode())._replace(type=cells.type)
         return cls(arrow.whole(cells), RowIds(), cells.type)
@@ -94,9 +95,13 @@ class Distinct(NamedTuple):
         cells = arrow.whole(pa.chunked_array([arrow.whole(each) for each in found]))
         return cls(cells, RowIds(places, np.concatenate(counts)), kind)
 
+    @property
+    def is_short(self) -> bool:
+        return self.ids.places is None and len(self.cells) < _FEWEST_ROWS
+
     def take(self, rows: Array) -> "Distinct":
         if self.ids.places is None:
-            return self._replace(cells=arrow.take(self.cells, rows))
+            return Distinct(arrow.take(self.cells, rows), self.ids, self.type)
         indices = arrow.from_numpy(self.ids.places[rows])
         return self.of_chunks([pa.DictionaryArray.from_arrays(indices, self.cells)], self.type)
 

@@ -63,7 +63,7 @@ class CodedColumn:
             given = (
                 Distinct.of(as_cells(given)) if is_plain else Distinct.of_chunks(given, self.type)
             )
-            self.chunks = given
+            self.chunks = given = given._replace(parsed={}) if given.is_short else given
         return given
 
     def decode(self) -> pa.Array | pa.ChunkedArray:

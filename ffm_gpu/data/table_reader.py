@@ -456,7 +456,7 @@ def drop_empty_rows(table: Table) -> Table:
         return table
     is_filled = np.zeros(table.n_rows, dtype=bool)
     for name in table.columns:
-        cells, ids, _ = table.distinct(name)
+        cells, ids, *_ = table.distinct(name)
         is_filled |= ids.spread(np.diff(arrow.bytes_of(cells)[0]) > 0)
         if is_filled.all():
             break

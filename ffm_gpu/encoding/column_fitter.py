@@ -175,7 +175,7 @@ class NewColumnFitter(ColumnFitter):
 
     def _add_to_sample(self, distinct: Distinct, table: Table) -> dict[Hashable, Cells]:
         """Show a block to the sample and its trials, and give it in each format that has fitted."""
-        (cells, ids, kind), sample, tried = distinct, self._sample, dict[Hashable, Cells]()
+        (cells, ids, kind, _), sample, tried = distinct, self._sample, dict[Hashable, Cells]()
         if self._is_first_pass:
             sample.add_type(kind, cells, table)
             if needs_values(sample, self._given):

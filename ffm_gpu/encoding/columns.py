@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -52,6 +53,11 @@ from ffm_gpu.utils.fingerprints import fingerprint
 
 # Of a vector's length, to scale its entries. At unit length, -0.5, it learns far too slowly.
 _VECTOR_POWER = -0.125
+
+_get_reading = attrgetter(
+    *("role", "format", "zone", "is_list", "keeps_whole", "as_written"),
+    *("has_words", "has_long_ids", "has_wide_ids", "has_typed_lists"),
+)
 
 
 Role = Literal[
@@ -204,8 +210,15 @@ class Column:
         return self.reader.parse(self, distinct.cells, distinct.ids)
 
     def read(self, distinct: Distinct) -> Cells:
-        """`parse` the cells, and refuse those that are not written as training's were."""
-        return self.reader.read(self, distinct.cells, distinct.ids)
+        """`parse` the cells, and refuse those that are not written as training's were.
+
+        An update reads its cells to count, to check and to encode them, so a short one keeps them.
+        """
+        kept: dict[Any, Cells] = {} if distinct.parsed is None else distinct.parsed
+        key = *_get_reading(self), *self.fields, *self.scales
+        if key not in kept:
+            kept[key] = self.reader.read(self, distinct.cells, distinct.ids)
+        return kept[key]
 
     @property
     def refuses_january_1970(self) -> bool:

@@ -81,7 +81,7 @@ class EventTime:
     def read(self, table: Table) -> Array:
         """Give a rising number for each row. A missing time counts as the earliest."""
         table = table.respell([self.name])
-        cells, ids, _ = distinct = table.distinct(self.name)
+        cells, ids, *_ = distinct = table.distinct(self.name)
         with table.blame(self.name, ids.find_row):
             if self.column.role == "time":
                 times = self.column.read_times(cells)

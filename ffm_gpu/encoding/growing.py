@@ -169,7 +169,7 @@ class _MatchedBlocks:
 
 
 def _has_values(table: Table, name: str) -> bool:
-    cells, ids, _ = table.distinct(name)
+    cells, ids, *_ = table.distinct(name)
     with table.blame(name, ids.find_row):
         if cells.null_count == len(cells) or pa.types.is_nested(cells.type):
             return bool(cells.null_count < len(cells))

@@ -105,7 +105,7 @@ class Plan:
 
         def encode_span(span: slice) -> Array:
             parts = [
-                read(name, own._replace(cells=own.cells[span]), span.start)
+                read(name, Distinct(own.cells[span], own.ids, own.type), span.start)
                 if isinstance(own, Distinct)
                 else [each.between(span) for each in own]
                 for name, own in zip(names, by_column, strict=True)

@@ -137,7 +137,7 @@ class Times:
         Days count from 1970, months from 1, and Monday is weekday 0.
         """
         hours = arrow.from_numpy(np.where(self.missing, _NO_HOUR, self.seconds // 3600))
-        cells, own_ids, _ = Distinct.of(hours)  # A log has far fewer of them than rows.
+        cells, own_ids, *_ = Distinct.of(hours)  # A log has far fewer of them than rows.
         hours, ids, parts = arrow.numbers_of(cells, np.int64), ids.through(own_ids), {}
         days, missing = hours // 24, hours == _NO_HOUR
         for name in names:

@@ -118,7 +118,7 @@ class Labels:
         """Give the distinct cells and their values, and add the row to an error about one."""
         if self.table.n_rows == 0:
             raise DataError(f"{self.table.source} has no rows; pass at least one.")
-        cells, ids, _ = self.table.distinct(self.name)
+        cells, ids, *_ = self.table.distinct(self.name)
         with self.table.blame(self.name, ids.find_row):
             yield cells, Values.of(cells).with_ids(ids)
 

@@ -19,7 +19,9 @@ def count_cpus() -> int:
     return math.ceil(min(n_cpus or 1, _get_cpu_limit() or math.inf))
 
 
+@cache
 def total_memory() -> int:
+    """The machine's or the container's. It is kept, as reading it slows a small call."""
     import proclimits
 
     budget = proclimits.get_memory_budget()

@@ -42,6 +42,7 @@ def write_level(folder, version, cpus=None, limit=None, used=0, inactive=0, acti
 def forget():
     proclimits.clear_cache()
     limits._get_cpu_limit.cache_clear()
+    limits.total_memory.cache_clear()
 
 
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])
