@@ -6,25 +6,21 @@ from contextlib import suppress
 from typing import Any
 
 from ffm_gpu.cli import flags
-from ffm_gpu.cli.output import writing_table
-from ffm_gpu.cli.paths import claim_output, open_files
+from ffm_gpu.cli.flags import Flag, open_files
+from ffm_gpu.cli.output import claim_output, writing_table
 from ffm_gpu.errors import ModelFileError, SettingError
 from ffm_gpu.estimators.loading import load
-from ffm_gpu.formats.detection import detect_writer
+from ffm_gpu.formats.peers import detect_writer
 from ffm_gpu.params import check_integer
 
-_TRAINING_FLAGS: flags.Flags = {
-    "user": ("--user", {"metavar": "COLUMN", "help": "of the users' ids (default user_id)"}),
-    "item": ("--item", {"metavar": "COLUMN", "help": "of the items' ids (default item_id)"}),
-    "time": ("--time", {"metavar": "COLUMN", "help": "validate on each user's latest items"}),
-    **{name: flags.TABLE_FLAGS[name] for name in ("weight", "roles")},
-    **{
-        name: flags.MODEL_FLAGS[name]
-        for name in ("n_factors", "l2", "learning_rate_scale", "batch_size", "random_state")
-    },
-    "recency": ("--recency", {"type": float, "help": "how much more late items count"}),
-    "n_epochs": ("-t", {"type": int, "help": "epochs (default: stop early)"}),
-    "search": ("--no-search", {"action": "store_false", "help": "try only the defaults"}),
+_SHARED = "weight time roles n_factors l2 learning_rate_scale batch_size random_state"
+_TRAINING_FLAGS = {
+    "user": Flag("--user", "of the users' ids (default user_id)", metavar="COLUMN"),
+    "item": Flag("--item", "of the items' ids (default item_id)", metavar="COLUMN"),
+    **{name: flags.FLAGS[name] for name in _SHARED.split()},
+    "recency": Flag("--recency", "how much more late items count", type=float),
+    "n_epochs": Flag("-t", "epochs (default: stop early)", type=int),
+    "search": Flag("--no-search", "try only the defaults", action="store_false"),
 }
 _FILE_FLAGS = {
     "users": "a table of the users' ids and their columns",
@@ -40,20 +36,24 @@ _FILE_FLAGS = {
 
 
 def add_arguments(command: ArgumentParser) -> None:
+    command.usage = "%(prog)s [FLAGS] SOURCE [SOURCE ...] OUTPUT"
     purpose = "the log's files, folders or patterns; or a saved recommender"
     command.add_argument("source", metavar="SOURCE", nargs="+", help=purpose)
     command.add_argument("output", metavar="OUTPUT")
-    command.add_argument("--top", type=int, default=10, help="items for each user (default 10)")
-    command.add_argument("--keep-seen", action="store_true", help="also items that a user has")
+    names = list(_TRAINING_FLAGS)
+    for title, own in ("start here", names[:5]), ("training", names[5:]):
+        flags.add_flags(command.add_argument_group(title), *own, flags=_TRAINING_FLAGS)
+    group = command.add_argument_group("other files, and what to write")
+    group.add_argument("--top", type=int, default=10, help="items for each user (default 10)")
+    group.add_argument("--keep-seen", action="store_true", help="also items that a user has")
     for name, purpose in _FILE_FLAGS.items():
-        command.add_argument(f"--{name}", metavar="FILE", help=purpose)
-    flags.add_flags(command.add_argument_group("training"), _TRAINING_FLAGS)
+        group.add_argument(f"--{name}", metavar="FILE", help=purpose)
     flags.add_table_group(command)
 
 
 def run(options: Namespace) -> None:
+    from ffm_gpu.pipelines.source import read_whole_table
     from ffm_gpu.recommending.estimator import FFMRecommender  # scikit-learn is slow to import.
-    from ffm_gpu.recommending.id_tables import open_table
 
     # Refuse what should not wait for training.
     check_integer("--top", options.top)
@@ -71,7 +71,7 @@ def run(options: Namespace) -> None:
         model = FFMRecommender(device=options.device, n_jobs=options.n_jobs, random_state=0)
     elif not isinstance(model := load(path, options.device, options.n_jobs), FFMRecommender):
         raise SettingError(f"{path} is not a recommender; use ffm-gpu predict, or pass a log.")
-    model.set_params(**params | ({"roles": dict(params["roles"])} if "roles" in params else {}))
+    model.set_params(**params)
 
     paths = {name: getattr(options, name) for name in _FILE_FLAGS if name not in ("init", "save")}
     inputs = *log.paths, *paths.values()
@@ -80,7 +80,7 @@ def run(options: Namespace) -> None:
     if options.save:
         claim_output(options.save, *inputs, is_model=True)
     tables: dict[str, Any] = {
-        name: path and open_table(open_files([path], options), name, model.user, model.item)
+        name: path and read_whole_table(open_files([path], options), name, model.user, model.item)
         for name, path in paths.items()
     }
 

@@ -39,7 +39,7 @@ _NUMBERS_PER_BLOCK = 2**21
 # The attachments' keys in the header, and the prefixes of their tensors.
 _ESTIMATOR, _CHECKPOINT = "estimator", "checkpoint"
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-# Those that format 2 lacks, as its models had them.
+# The settings that format 2 lacks, with the values that its models had.
 _LATER_SETTINGS = {
     "learning_rate_scale": 1.0,
     "forget_after": None,
@@ -61,6 +61,20 @@ class Attachment(NamedTuple):
     def is_recommender(self) -> bool:
         return "recommender" in self.header
 
+    def with_parts(self, **parts: "Attachment | None") -> "Attachment":
+        """Add each part under its key, which also goes before the names of its tensors."""
+        header, tensors = dict(self.header), dict(self.tensors)
+        for key, part in parts.items():
+            if part:
+                header[key] = part.header
+                tensors |= {f"{key}.{name}": tensor for name, tensor in part.tensors.items()}
+        return Attachment(header, tensors)
+
+    def get_part(self, key: str) -> "Attachment":
+        """The inverse of `with_parts`. A part that is absent has an empty header."""
+        own = {n.partition(".")[2]: t for n, t in self.tensors.items() if n.startswith(f"{key}.")}
+        return Attachment(self.header.get(key) or {}, own)
+
 
 @dataclass(frozen=True)
 class MappedModel:
@@ -79,7 +93,7 @@ class MappedModel:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """`refusing_faults`, which also refuses a file that has changed since it was opened."""
+        """Refuse malformed contents, and a file that has changed since it was opened."""
         with self.file.reading(), refusing_faults(self.file.path):
             yield
 
@@ -99,7 +113,7 @@ class MappedModel:
         return largest
 
     def copy_vocabulary(self) -> Vocabulary | None:
-        """A checked copy, which does not depend on the file."""
+        """Check the vocabulary, and copy it so that it does not depend on the file."""
         if self.state.vocabulary is None:
             return None
         with self.reading():
@@ -118,7 +132,7 @@ class MappedModel:
             return Attachment(header, {name: tensor.copy() for name, tensor in tensors.items()})
 
     def read_records(self, block: Any) -> Array:
-        """A slice of the table that the backends compute on, or some rows with the bias last."""
+        """Read records as backends hold them: a slice, or some rows with the bias last."""
         weights = self.state.weights
         if self.linear is None:
             return weights.table[block]
@@ -142,10 +156,8 @@ def write_state(
         # The day alone, so that a run that is repeated or resumed gives the same bytes. An
         # estimator's file differs anyway, by the seconds in its history.
         header["training_info"] = state.training_info | {"trained_at": time.partition("T")[0]}
-    for key, extra in ((_ESTIMATOR, attachment), (_CHECKPOINT, checkpoint)):
-        if extra:
-            header[key] = extra.header
-            tensors |= {f"{key}.{name}": part for name, part in extra.tensors.items()}
+    parts = {_ESTIMATOR: attachment, _CHECKPOINT: checkpoint}
+    header, tensors = Attachment(header, tensors).with_parts(**parts)
     metadata = {_METADATA_KEY: json.dumps(header, default=_to_plain)}
     with replacing(path) as file, naming_failures(path):
         write_tensors(tensors, file, metadata)
@@ -268,7 +280,7 @@ def _to_plain(value: object) -> object:
 def read_state(
     path: PathLike, backend: Backend, only_scores: bool = False
 ) -> tuple[State, Attachment | None]:
-    """A checked copy of the file's contents, on the backend's device.
+    """Check a file, and copy its contents to the backend's device.
 
     A model that `only_scores` is spared the optimiser's state.
     """
@@ -290,7 +302,7 @@ def read_state(
 
 
 def place_state(state: State, backend: Backend) -> State:
-    """A copy of a state whose tables may lie anywhere, on the backend's device."""
+    """Copy a state, whose tables may lie anywhere, to the backend's device."""
     weights = state.weights
     check_memory(backend, weights.layout, len(weights.tables), "The whole model")
     weights = weights.map(lambda table: place_table(table, backend.zeros(table.shape)))
@@ -316,7 +328,8 @@ def map_model(path: PathLike) -> MappedModel:
         if "factors" in tensors:
             linear = _find_tensor(tensors, "linear", state.weights.layout.shape[:1], "float32")
         attachment, checkpoint = (
-            _find_attachment(tensors, header, key) for key in (_ESTIMATOR, _CHECKPOINT)
+            Attachment(header, tensors).get_part(key) if key in header else None
+            for key in (_ESTIMATOR, _CHECKPOINT)
         )
         if checkpoint and "call" in checkpoint.header and not checkpoint.header["has_ended"]:
             state.origin = read_origin(checkpoint.header["origin"])
@@ -364,16 +377,6 @@ def _find_vocabulary(
         vocabulary.last_rows = _find_tensor(tensors, "last_rows", (layout.n_features,), "int64")
         vocabulary.n_rows_seen = check_integer("n_rows_seen", header["n_rows_seen"], least=0)
     return vocabulary
-
-
-def _find_attachment(
-    tensors: dict[str, Array], header: dict[str, Any], key: str
-) -> Attachment | None:
-    if key not in header:
-        return None
-    prefix = f"{key}."
-    own = {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
-    return Attachment(header[key], own)
 
 
 def _find_tensor(
