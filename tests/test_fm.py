@@ -63,7 +63,7 @@ def assert_every_interface_gives(expected, model, rows):
         indices, scores = ranker.rank(rows[0], data)
         assert_close(scores, whole.predict(joined)[indices])
 
-    from tests.formats.test_onnx import run  # It skips without the extra.
+    from tests.onnx.test_scores import run  # It skips without the extra.
 
     ffm_gpu.export_onnx(model, "model.onnx")
     assert_close(run("model.onnx", rows)[0], expected)

@@ -18,7 +18,7 @@ LAYERS = [
     "cli",
     "__init__ dask flights",
     "estimators",
-    "serving explaining",
+    "serving explaining onnx",
     "recommending",
     "pipelines",
     "search",

@@ -30,7 +30,7 @@ def run(options: Namespace) -> None:
         _use_ids(ids, labels, Path(folder))
         _use_table(ids, labels, Path(folder))
         _use_log(ids, Path(folder))
-        _use_files(Path(folder))
+        _use_csv(Path(folder))
     print(f"Compiled for the processor {get_processor()} in {time.perf_counter() - start:.0f} s.")
 
 
@@ -71,15 +71,10 @@ def _use_table(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:
             scorer.predict_many(rows.to_pylist())
 
 
-def _use_files(folder: Path) -> None:
-    """Parquet, quoted cells, and predictions as the command `predict` writes them."""
-    from pyarrow import csv, parquet
-
-    (path := folder / "rows.csv").write_text('site,y\n"a",0\n"b",1\n')
-    ids = csv.read_csv(path, convert_options=csv.ConvertOptions(column_types={"y": "string"}))
-    parquet.write_table(ids.append_column("id", ids["y"]), folder / "rows.parquet")
-    model = ffm_gpu.FFMRegressor(n_epochs=1, device="cpu").fit(folder / "rows.parquet", "y")
-    model.fit(path, "y")
+def _use_csv(folder: Path) -> None:
+    """Quoted cells, so many that they are hashed, and predictions as `predict` writes them."""
+    (path := folder / "rows.csv").write_text("site,y\n" + '"1",0\n"2",1\n' * 2500)
+    model = ffm_gpu.FFMRegressor(n_epochs=1, device="cpu").fit(path, "y")
     with writing_numbers(folder / "predictions") as write:
         write(model.predict(path))
 

@@ -17,6 +17,7 @@ Rows of `(field, feature, value)` entries, which a model trains on:
 Tables of raw columns, which `encoding/` turns into such rows. Only these import Arrow:
 
     table         `Table`: any library's table as named Arrow columns
+    distinct      a column as its distinct cells and an id for each row
     table_reader  reads files as tables, in blocks
     dialect       finds a text file's delimiter, header and names
     delimited     parses CSV and its kin

@@ -7,14 +7,15 @@ so the code above need not know which one it has.
 """
 
 import os
+import pickle
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.dataset import PER_ROW, Dataset
 from ffm_gpu.utils.arrays import Array, fill_on_gpu, import_cupy, on_gpu
 from ffm_gpu.utils.threads import run_spans
+
+T = TypeVar("T")
 
 # The rows are renumbered into a copy and get an order; a GPU first needs them as they are.
 _NEED_ON_HOST, _NEED_ON_GPU = 1.5, 2.5
@@ -278,6 +281,15 @@ class TempFile:
                 n_written = self.file.write(rest.data)
                 rest, self.n_bytes = rest[n_written:], self.n_bytes + n_written
         return position
+
+    def store(self, content: T) -> Callable[[], T]:
+        """Append any object, and give the function that reads it again."""
+        start = self.write(pickled := np.frombuffer(pickle.dumps(content), np.uint8))
+        return partial(self._load, start, len(pickled))
+
+    def _load(self, start: int, size: int) -> Any:
+        self.read_into(pickled := np.empty(size, np.uint8), start)
+        return pickle.loads(pickled.data)
 
     def read_into(self, array: Array, position: int) -> None:
         """Fill the flat `array` from the byte `position` on."""

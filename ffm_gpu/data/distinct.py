@@ -11,7 +11,9 @@ from ffm_gpu.data import arrow
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
 
-_FEWEST_ROWS = 4096  # Fewer are read sooner than they are hashed.
+FEWEST_ROWS = 4096
+"""Fewer rows are read sooner than they are hashed."""
+
 _MOST_DISTINCT_SHARE = 0.75  # of so many first cells; those that hardly recur are not worth a hash
 _ALL = slice(None)
 
@@ -35,10 +37,6 @@ class RowIds(NamedTuple):
         if self.places is None or self.counts is None:
             return by_row
         return _add_up(self.places, by_row, len(self.counts))
-
-    def repeat(self, items: Array) -> Array:
-        """Give each item once for each of its rows, though not in their order."""
-        return items if self.counts is None else items.repeat(self.counts, axis=0)
 
     def find_row(self, item: int) -> int:
         """Find the first row that has this item."""
@@ -66,11 +64,11 @@ class Distinct(NamedTuple):
     @classmethod
     def of(cls, cells: pa.Array | pa.ChunkedArray) -> "Distinct":
         chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
-        if len(cells) >= _FEWEST_ROWS and pa.types.is_dictionary(cells.type):
+        if len(cells) >= FEWEST_ROWS and pa.types.is_dictionary(cells.type):
             return cls.of_chunks(chunks, cells.type)
-        if len(cells) >= _FEWEST_ROWS and not pa.types.is_timestamp(cells.type):
-            with suppress(pa.ArrowNotImplementedError):
-                head = cells[:_FEWEST_ROWS]
+        if len(cells) >= FEWEST_ROWS and not pa.types.is_timestamp(cells.type):
+            with suppress(pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+                head = cells[:FEWEST_ROWS]
                 if len(head.unique()) <= _MOST_DISTINCT_SHARE * len(head):
                     return cls.of(cells.dictionary_encode())._replace(type=cells.type)
         return cls(arrow.whole(cells), RowIds(), cells.type)
@@ -90,14 +88,12 @@ class Distinct(NamedTuple):
                 own = places[start : (start := start + len(indices))]
                 n_own = _renumber(indices, new_ids, sources, own_counts, n_own, n_found, own)
             sources, n_found = sources[:n_own], n_found + n_own
-            found.append(dictionary.take(arrow.with_nulls(sources, sources == len(dictionary))))
+            found.append(
+                arrow.whole(dictionary).take(arrow.with_nulls(sources, sources == len(dictionary)))
+            )
             counts.append(own_counts[sources])
-        cells = arrow.whole(pa.chunked_array([arrow.whole(each) for each in found]))
+        cells = arrow.whole(pa.chunked_array(found))
         return cls(cells, RowIds(places, np.concatenate(counts)), kind)
-
-    @property
-    def is_short(self) -> bool:
-        return self.ids.places is None and len(self.cells) < _FEWEST_ROWS
 
     def take(self, rows: Array) -> "Distinct":
         if self.ids.places is None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.dtypes import ObjectDType
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.distinct import Distinct
+from ffm_gpu.data.distinct import FEWEST_ROWS, Distinct
 from ffm_gpu.data.files import is_lazy_table
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array, as_array, move
@@ -56,19 +56,21 @@ class CodedColumn:
 
     def __init__(self, given: Any, kind: pa.DataType | None = None) -> None:
         self.chunks, self.type = given, kind
+        self._distinct = given if isinstance(given, Distinct) else None
 
     def get_distinct(self) -> Distinct:
-        if not isinstance(given := self.chunks, Distinct):
-            is_plain = self.type is None
-            given = (
-                Distinct.of(as_cells(given)) if is_plain else Distinct.of_chunks(given, self.type)
-            )
-            self.chunks = given = given._replace(parsed={}) if given.is_short else given
-        return given
+        if self._distinct is None:
+            if self.type is None:
+                distinct = Distinct.of(as_cells(self.chunks))
+            else:
+                distinct = Distinct.of_chunks(self.chunks, self.type)
+            is_short = distinct.ids.places is None and len(distinct.cells) < FEWEST_ROWS
+            self._distinct, self.chunks = distinct._replace(parsed={} if is_short else None), []
+        return self._distinct
 
     def decode(self) -> pa.Array | pa.ChunkedArray:
-        if self.type is None and not isinstance(given := self.chunks, Distinct):
-            return as_cells(given)
+        if self.type is None and self._distinct is None:
+            return as_cells(self.chunks)
         return self.get_distinct().decode()
 
     def get_total_buffer_size(self) -> int:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import pickle
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.budget import check_width, find_line_limit
+from ffm_gpu.data.budget import Budget, check_width, find_line_limit
 from ffm_gpu.data.compression import UnpackError, is_compressed, unpack
 from ffm_gpu.data.delimited import DelimitedText, find_totals
 from ffm_gpu.data.dialect import (
@@ -28,6 +27,7 @@ from ffm_gpu.data.dialect import (
     sniff,
 )
 from ffm_gpu.data.disk_cache import TempFile
+from ffm_gpu.data.distinct import FEWEST_ROWS
 from ffm_gpu.data.files import Files, TextFormat, is_named_parquet
 from ffm_gpu.data.json_lines import JsonLines, is_json
 from ffm_gpu.data.table import CodedColumn, Place, Table, match_names
@@ -48,7 +48,7 @@ _CHUNKS_PER_THREAD = 32  # A thread's text and cells take a tenth of its share.
 _BATCH_CELL_BYTES = 64  # A guess on the safe side; Parquet tells only encoded sizes.
 _BLOCK_FOR_THREADS = 2**26  # Each thread that decodes Parquet keeps tens of megabytes.
 _BUFFER_BYTES = 2**16
-_ROW_GROUPS_PER_BUDGET = 16  # Larger ones are read in small batches, and so not as dictionaries.
+_ROW_GROUPS_PER_BUDGET = 16
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -178,6 +178,8 @@ class TableFiles:
                 )
             else:
                 tables = self._read_text(source, expected.without(partitions))
+                if expected.needs_label:
+                    tables = (drop_empty_rows(table).in_arrow() for table in tables)
             for table in tables:
                 yield _add_partitions(table, partitions)
 
@@ -266,13 +268,9 @@ class TableFiles:
             metadata, schema, texts = file.metadata, file.schema_arrow, {}
             check_width(source, metadata.num_columns)
             size = _count_batch_rows(schema, self._block_bytes)
-            groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
-            sizes = (g.total_byte_size + _CELL_BYTES * g.num_rows * len(schema) for g in groups)
-            if max(sizes, default=0) * _ROW_GROUPS_PER_BUDGET < self._files.budget.n_bytes:
-                # Parquet keeps text as dictionaries, which Arrow copies for each batch.
+            if n_rows := _count_whole_rows(file, self._files.budget):
                 texts = {field.name: field.type for field in schema if arrow.is_text(field.type)}
-                file = open_file(stream, metadata=metadata, read_dictionary=list(texts))
-                size = max([size, *(group.num_rows for group in groups)])
+                file, size = open_file(stream, metadata=metadata, read_dictionary=[*texts]), n_rows
             batches = file.iter_batches(size, use_threads=use_threads)
             for table in _read_batches(batches, schema, source):
                 coded = {
@@ -336,16 +334,11 @@ class _SavedTables:
     """Tables in a temporary file, which can be gone through any number of times."""
 
     def __init__(self, tables: Iterable[Table], folder: str) -> None:
-        self._file = TempFile(folder)
-        self._parts: list[tuple[Table, int, int]] = []  # without its columns; their start and end
-        for table in tables:
-            start = self._file.write(np.frombuffer(pickle.dumps(table.columns), np.uint8))
-            self._parts.append((replace(table, columns={}), start, self._file.n_bytes))
+        file = TempFile(folder)
+        self._parts = [(replace(table, columns={}), file.store(table.columns)) for table in tables]
 
     def __iter__(self) -> Iterator[Table]:
-        for table, start, end in self._parts:
-            self._file.read_into(content := np.empty(end - start, np.uint8), start)
-            yield replace(table, columns=pickle.loads(content.data))
+        return (replace(table, columns=load()) for table, load in self._parts)
 
 
 def _pop_first(head: deque[Table], rest: Iterator[Table]) -> Iterator[Table]:
@@ -393,6 +386,20 @@ def _read_lazy_table(lazy: Any, source: str, block_bytes: int) -> Iterator[Table
 
 def _count_batch_rows(schema: Any, block_bytes: int) -> int:
     return block_bytes // (_BATCH_CELL_BYTES * max(1, len(schema))) + 1
+
+
+def _count_whole_rows(file: Any, budget: Budget) -> int:
+    """Count the rows of a Parquet file's largest row group, or give 0 unless all are read whole.
+
+    Only then is text read as the dictionaries that it is kept in, since Arrow copies them for each
+    batch. Nested and binary cells may take any multiple of their size in the file.
+    """
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    kinds, n_rows = file.schema_arrow.types, max((group.num_rows for group in groups), default=0)
+    if n_rows < FEWEST_ROWS or any(kind.num_fields or arrow.is_binary(kind) for kind in kinds):
+        return 0
+    n_bytes = max(group.total_byte_size for group in groups) + _CELL_BYTES * n_rows * len(kinds)
+    return n_rows if n_bytes * _ROW_GROUPS_PER_BUDGET < budget.n_bytes else 0
 
 
 def _read_batches(batches: Iterable[Any], schema: pa.Schema, source: str) -> Iterator[Table]:
@@ -456,8 +463,7 @@ def drop_empty_rows(table: Table) -> Table:
         return table
     is_filled = np.zeros(table.n_rows, dtype=bool)
     for name in table.columns:
-        cells, ids, *_ = table.distinct(name)
-        is_filled |= ids.spread(np.diff(arrow.bytes_of(cells)[0]) > 0)
+        is_filled |= np.diff(arrow.bytes_of(arrow.whole(table.cells(name)))[0]) > 0
         if is_filled.all():
             break
     return table.select(is_filled)

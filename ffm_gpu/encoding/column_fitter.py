@@ -13,11 +13,10 @@ import pyarrow as pa
 
 from ffm_gpu.data.distinct import Distinct, RowIds
 from ffm_gpu.data.table import CellError, Table
-from ffm_gpu.encoding.bins import Moments
 from ffm_gpu.encoding.columns import NUMBER_ROLES, ROLES, Cells, Column, Reading, check_numbers
-from ffm_gpu.encoding.counting import NUMERIC_METHODS, FieldStats, SpillFile, ValueCounter
+from ffm_gpu.encoding.counting import NUMERIC_METHODS, FieldStats, Moments, SpillFile, ValueCounter
 from ffm_gpu.encoding.faults import TableEnds
-from ffm_gpu.encoding.features import FieldFitter, add_counts, grow_field
+from ffm_gpu.encoding.field_fitter import FieldFitter, add_counts, grow_field
 from ffm_gpu.encoding.fields import Field
 from ffm_gpu.encoding.guessing import (
     Choice,
@@ -29,8 +28,7 @@ from ffm_gpu.encoding.guessing import (
 )
 from ffm_gpu.encoding.lists import has_items
 from ffm_gpu.encoding.times import TIME_PARTS, read_zone_names
-from ffm_gpu.encoding.value_stats import ROUNDED_IDS, ValueStats
-from ffm_gpu.encoding.values import Values
+from ffm_gpu.encoding.values import ROUNDED_IDS, Values, ValueStats
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
 
@@ -225,13 +223,14 @@ class NewColumnFitter(ColumnFitter):
             self._zone_names |= set(read_zone_names(parsed.cells, column.format).tolist()) - {""}
             self._find_varying(parsed.parts if times.has_date else {})
         if parsed.items and parsed.items.weights is not None:
-            self._add_moments(parsed.parts[""].ids.repeat(parsed.items.weights)[:, None])
+            self._add_moments(parsed.items.weights[:, None], parsed.parts[""].ids.counts)
         if parsed.vectors:
             (vectors, is_present), counts = parsed.vectors, parsed.ids.counts
-            self._add_moments(vectors if counts is None else vectors.repeat(counts[is_present], 0))
+            self._add_moments(vectors, None if counts is None else counts[is_present])
             self.column = replace(column, means=[_round(each.mean) for each in self._moments])
 
-    def _add_moments(self, rows: Array) -> None:
+    def _add_moments(self, rows: Array, counts: Array | None) -> None:
+        rows = rows if counts is None else rows.repeat(counts, axis=0)
         self._moments = self._moments or [Moments()] * rows.shape[1]
         for start in range(0, len(rows), _VECTOR_ROWS):
             columns = rows[start : start + _VECTOR_ROWS].T.astype(np.float64, order="C")

@@ -45,8 +45,15 @@ from ffm_gpu.encoding.times import (
     read_zone_names,
     split_time,
 )
-from ffm_gpu.encoding.value_stats import ROUNDED_IDS, find_rounded, is_float32
-from ffm_gpu.encoding.values import Kind, NotPlain, Values, integer_keys
+from ffm_gpu.encoding.values import (
+    ROUNDED_IDS,
+    Kind,
+    NotPlain,
+    Values,
+    find_rounded,
+    integer_keys,
+    is_float32,
+)
 from ffm_gpu.errors import SettingError
 from ffm_gpu.utils.arrays import Array, first
 from ffm_gpu.utils.fingerprints import fingerprint

@@ -1,8 +1,11 @@
 """Count a field's values exactly, a block of rows at a time, and on disk if they outgrow memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
+from operator import call
 from threading import Lock
 from typing import Literal, NamedTuple
 
@@ -10,7 +13,6 @@ import numpy as np
 
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.disk_cache import TempFile
-from ffm_gpu.encoding.bins import Moments, Sketch
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
 from ffm_gpu.encoding.names import GetNames, NameKind, Names
 from ffm_gpu.encoding.values import Values, name_numbers
@@ -24,6 +26,12 @@ NUMERIC_METHODS = ("bins", "log", "value")
 
 MAX_RARE_VALUES = 2**15
 """How many of a field's rare values keep their counts, for `partial_fit` to add to."""
+
+LARGEST = float(np.finfo(np.float64).max)
+
+_N_GROUPS, _N_TAIL_GROUPS = 2048, 128  # in a thinned level of a `Sketch`
+_MAX_PER_LEVEL = 4 * _N_GROUPS
+_EMPTY = np.empty(0), np.empty(0)
 
 BYTES_PER_COUNT = 40
 _TYPES = (np.uint64, np.uint64, np.float64, np.float64, np.float64)  # of `ValueCounts`
@@ -121,18 +129,90 @@ class ValueCounts:
 NO_COUNTS = ValueCounts(*(np.empty(0, dtype) for dtype in _TYPES))
 
 
-class _Stored(NamedTuple):
-    """Where an array lies on disk."""
+class Sketch:
+    """A quantile sketch: numbers and their counts, in memory that grows with log(n_rows).
 
-    file: TempFile
-    position: int
-    size: int
-    dtype: type
+    A level that is full passes a thinned copy up to the next one. Each level moves a number's rank
+    by at most 1/2048 of all rows, in whatever order they come, and a billion rows take ten
+    levels. The latest numbers are not thinned, so those that come all at once stay exact.
+    """
 
-    def read(self) -> Array:
-        array: Array = np.empty(self.size, self.dtype)
-        self.file.read_into(array, self.position)
-        return array
+    def __init__(self) -> None:
+        self._levels: list[tuple[Array, Array]] = [_EMPTY]
+        self._ends: set[float] = set()  # exact, where thinning would lose them
+
+    def add(self, numbers: Array, counts: Array | None = None) -> None:
+        levels = self._levels
+        for place, level in enumerate(levels):
+            if len(level[0]) > _MAX_PER_LEVEL:
+                if place + 1 == len(levels):
+                    levels.append(_EMPTY)
+                levels[place], levels[place + 1] = _EMPTY, _merge(levels[place + 1], _thin(*level))
+        if len(numbers):
+            levels[0] = _merge(levels[0], _count(numbers, counts))
+            self._ends |= {numbers.min(), numbers.max()}
+
+    def find_range(self, others: Array) -> tuple[float, float]:
+        """The least and the greatest of the finite numbers, here and among `others`."""
+        numbers = np.concatenate([list(self._ends), others])
+        numbers = numbers[np.isfinite(numbers)]
+        return float(numbers.min(initial=LARGEST)), float(numbers.max(initial=-LARGEST))
+
+    def read(self) -> tuple[Array, Array]:
+        """Distinct numbers in rising order, and how many rows each stands for."""
+        return _merge(*self._levels)
+
+
+def _count(numbers: Array, counts: Array | None) -> tuple[Array, Array]:
+    if counts is None:
+        return np.unique(numbers, return_counts=True)
+    distinct, places = np.unique(numbers, return_inverse=True)
+    return distinct, np.bincount(places, counts)
+
+
+def _merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    filled = [part for part in parts if len(part[0])] or [_EMPTY]
+    if len(filled) == 1:
+        return filled[0]
+    numbers, counts = map(np.concatenate, zip(*filled, strict=True))
+    order = np.argsort(numbers, kind="stable")  # It merges sorted runs in linear time.
+    numbers = numbers[order]
+    firsts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
+    return numbers[firsts], np.add.reduceat(counts[order], firsts)
+
+
+def _thin(numbers: Array, counts: Array) -> tuple[Array, Array]:
+    """Let the median of each group of neighbours stand for it.
+
+    Groups shrink towards both ends, where the bins of the role "log" hold few rows.
+    """
+    ranks = counts.cumsum()
+    size = ranks[-1] / _N_GROUPS
+    tail = np.geomspace(1, 16 * size, _N_TAIL_GROUPS)
+    cuts = np.concatenate([size * np.arange(_N_GROUPS), tail, ranks[-1] - tail])
+    firsts = np.unique(ranks[:-1].searchsorted(cuts, side="right"))
+    sums = np.add.reduceat(counts, firsts)
+    return numbers[ranks.searchsorted(sums.cumsum() - sums / 2)], sums
+
+
+class Moments(NamedTuple):
+    """The count, the mean and the standard deviation of some numbers."""
+
+    n_numbers: int = 0
+    mean: float = 0.0
+    std: float = 0.0
+
+    def including(self, numbers: Array) -> "Moments":
+        if len(numbers) == 0:
+            return self
+        largest = float(abs(numbers).max()) or 1.0  # Keeps the squares within float64.
+        scaled = numbers / largest
+        mean, std = largest * float(scaled.mean()), largest * float(scaled.std())
+        n_numbers = self.n_numbers + len(numbers)
+        old, new = self.n_numbers / n_numbers, len(numbers) / n_numbers
+        gap = mean - self.mean
+        std = math.hypot(old**0.5 * self.std, new**0.5 * std, (old * new) ** 0.5 * gap)
+        return Moments(n_numbers, self.mean + new * gap, std)
 
 
 class NameCollector:
@@ -143,7 +223,7 @@ class NameCollector:
 
     def __init__(self) -> None:
         # From the oldest to the newest. A key may be in several parts.
-        self._on_disk: list[list[_Stored]] = []
+        self._on_disk: list[Callable[[], list[tuple[Array, Names]]]] = []
         self._in_memory: list[tuple[Array, Names]] = []
         self._in_block: list[tuple[Array, GetNames]] = []
 
@@ -169,9 +249,7 @@ class NameCollector:
         return sum(keys.nbytes + names.n_bytes for keys, names in parts)
 
     def move_to(self, file: TempFile) -> None:
-        for keys, names in self._in_memory:
-            arrays = keys, *names.to_arrays()
-            self._on_disk.append([_Stored(file, file.write(a), len(a), a.dtype) for a in arrays])
+        self._on_disk.append(file.store(self._in_memory))
         self._in_memory = []
 
     def find(self, wanted: KeySet) -> Names:
@@ -202,10 +280,8 @@ class NameCollector:
         return names.put(places, self.find(KeySet(keys[places])))
 
     def _read_parts(self) -> Iterator[tuple[Array, GetNames]]:
-        for stored in self._on_disk:
-            keys, *arrays = (array.read() for array in stored)
-            yield keys, Names.of_arrays(*arrays).take
-        yield from ((keys, names.take) for keys, names in self._in_memory)
+        for parts in chain(map(call, self._on_disk), [self._in_memory]):
+            yield from ((keys, names.take) for keys, names in parts)
         yield from self._in_block
 
 
@@ -265,7 +341,7 @@ class ValueCounter:
 
     def move_to(self, spill: "SpillFile") -> None:
         self._move_counts_to(spill)
-        self._names.move_to(spill.names_file)
+        self._names.move_to(spill.file)
 
     def _move_counts_to(self, spill: "SpillFile") -> None:
         if self._parts:
@@ -352,38 +428,33 @@ def _rank(counts: ValueCounts, places: Array) -> Array:
 
 @dataclass
 class Run:
-    """The counts from `start` to `stop` in a `SpillFile`, by rising key."""
+    """The counts from the byte `start` up to `stop` in a `SpillFile`, by rising key."""
 
     start: int
     stop: int
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        return (self.stop - self.start) // BYTES_PER_COUNT
 
 
 class SpillFile:
-    """One temporary file of sorted runs, made once it is needed. Threads may share it."""
+    """A temporary file of names and sorted runs, made once it is needed. Threads may share it."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._lock = folder, Lock()
 
     @cached_property
-    def _file(self) -> TempFile:
-        return TempFile(self._folder)
-
-    @cached_property
-    def names_file(self) -> TempFile:
-        """A second file, which only one thread writes to."""
+    def file(self) -> TempFile:
         return TempFile(self._folder)
 
     def write(self, chunks: Iterable[ValueCounts]) -> Run:
         """One run of all `chunks`, each of whose keys lie above the earlier ones'."""
         with self._lock:
-            start = self._file.n_bytes
+            start = self.file.n_bytes
             for counts in chunks:
                 packed = np.stack([a.view(np.uint64) for a in vars(counts).values()], axis=1)
-                self._file.write(packed.take(np.argsort(counts.keys), axis=0))
-            return Run(start // BYTES_PER_COUNT, self._file.n_bytes // BYTES_PER_COUNT)
+                self.file.write(packed.take(np.argsort(counts.keys), axis=0))
+            return Run(start, self.file.n_bytes)
 
     def merge(self, runs: list[Run]) -> Iterator[ValueCounts]:
         """Use up the runs, and give their sums in chunks. No value is in two chunks."""
@@ -402,11 +473,11 @@ class SpillFile:
         while len(run):
             size = min(len(run), expected + expected // 8 + 16)
             packed = np.empty(size * BYTES_PER_COUNT, dtype=np.uint8)
-            self._file.read_into(packed, run.start * BYTES_PER_COUNT)
+            self.file.read_into(packed, run.start)
             columns = packed.view(np.uint64).reshape(size, len(_TYPES)).T.copy()
             counts = ValueCounts(*(c.view(dtype) for c, dtype in zip(columns, _TYPES, strict=True)))
             n_taken = int(counts.keys.searchsorted(last_key, side="right"))
-            run.start += n_taken
+            run.start += n_taken * BYTES_PER_COUNT
             yield counts[:n_taken]
             if n_taken < size:
                 return

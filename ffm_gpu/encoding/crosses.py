@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ffm_gpu.data.dataset import Dataset
-from ffm_gpu.encoding.fields import Field
+from ffm_gpu.encoding.fields import Field, list_features
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.jit import compiled
 
@@ -120,9 +120,7 @@ def scale_labels(labels: Array) -> Array:
 def _list_splits(
     sample: Dataset, fields: Sequence[Field | None], starts: Array
 ) -> list[_FieldSplits]:
-    _, numbers, features, _ = sample.rows.entries()
-    is_last = np.append(numbers[1:] != numbers[:-1], True)  # Every row has every field.
-    lasts = features[is_last].reshape(len(sample), len(fields)).T
+    lasts = list_features(sample.rows, lasts=True).T
     candidates = (
         _list_field_splits(number, field, int(starts[number]), lasts[number])
         for number, field in enumerate(fields)

@@ -28,7 +28,7 @@ from ffm_gpu.encoding.columns import (
     name_field,
 )
 from ffm_gpu.encoding.crosses import Crosses
-from ffm_gpu.encoding.features import EncoderParams, FieldFitter
+from ffm_gpu.encoding.field_fitter import EncoderParams, FieldFitter
 from ffm_gpu.encoding.fields import RARE, Field, Masking
 from ffm_gpu.encoding.joins import Joins, check_joins, plan_joins
 from ffm_gpu.encoding.passes import FittedColumns, TableBlock
@@ -356,7 +356,7 @@ class Encoder:
         if self.joined_names:
             joins = plan_joins(self.joined_names, self.columns)
             fitter = FieldFitter(self.params, n_rows, None)
-            counted = joins.count(read_rows(), n_fields, fitter.min_count, budget)
+            counted = joins.count(read_rows(), fitter.min_count, budget)
             fields = (fitter.fit("category", stats) for stats in counted)
             self.joins = replace(joins, fields=dict(zip(joins.fields, fields, strict=True)))
         elif n_crosses:

@@ -10,7 +10,7 @@ from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.crosses import scale_labels
-from ffm_gpu.encoding.fields import Field
+from ffm_gpu.encoding.fields import Field, list_features
 from ffm_gpu.encoding.lookup import group
 from ffm_gpu.encoding.values import Values
 from ffm_gpu.metrics import auc
@@ -126,8 +126,8 @@ def _find_leaks(field_columns: list[str], data: RowSource) -> set[str]:
         return set()
     labels, leaks = scale_labels(sample.labels), set()
     actual = labels[1::2]
-    for grid in _list_feature_grids(sample):
-        predictions = _predict_by_feature(grid, labels)
+    for lasts in {False, not sample.rows.is_grid}:
+        predictions = _predict_by_feature(list_features(sample.rows, lasts), labels)
         errors = ((predictions - actual) ** 2).mean(axis=1)
         for field in np.flatnonzero(errors[: len(field_columns)] < 0.5 * actual.var()):
             if _is_nearly_perfect(predictions[field], errors[field], actual):
@@ -145,17 +145,6 @@ def _sample_rows(data: RowSource) -> Dataset:
         is_drawn = rng.random(len(block)) < np.where(block.labels == 1, rates[1], rates[0])
         parts.append(block.take(rng.permutation(np.flatnonzero(is_drawn))))
     return join(parts)
-
-
-def _list_feature_grids(sample: Dataset) -> list[Array]:
-    """A feature for each row and field: its first, the finest, and then its last, the coarsest."""
-    rows = sample.rows
-    if rows.fields is None or rows.offsets is None:
-        return [rows.features]
-    is_first = np.diff(rows.fields, prepend=-1) != 0
-    is_first[rows.offsets[:-1]] = True
-    is_last = np.append(is_first[1:], True)
-    return [rows.features[mask].reshape(len(sample), -1) for mask in (is_first, is_last)]
 
 
 @compiled

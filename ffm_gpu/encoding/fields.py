@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ffm_gpu.encoding.bins import LARGEST
-from ffm_gpu.encoding.counting import Method
+from ffm_gpu.backends.rows import Rows
+from ffm_gpu.encoding.counting import LARGEST, Method
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, count_at_most, group, search_key
 from ffm_gpu.encoding.names import NO_NAMES, NameKind, Names, read_numbers
 from ffm_gpu.encoding.values import EXACT_FLOATS, MISSING_KEY, Values
@@ -274,6 +274,16 @@ class Field:
 
     def get_names(self) -> Names:
         return Names.full(len(self.known), NameKind.UNKNOWN) if self.names is None else self.names
+
+
+def list_features(rows: Rows, lasts: bool = False) -> Array:
+    """Give each field's first feature, the finest, or its last, for rows that have every field."""
+    if rows.offsets is None or rows.fields is None:
+        return rows.features
+    is_start = np.ones(len(rows.fields) + 1, dtype=bool)
+    is_start[1:-1] = rows.fields[1:] != rows.fields[:-1]
+    is_start[rows.offsets] = True
+    return rows.features[is_start[1:] if lasts else is_start[:-1]].reshape(len(rows), -1)
 
 
 @intrinsic

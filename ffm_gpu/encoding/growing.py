@@ -17,7 +17,7 @@ from ffm_gpu.encoding.column_fitter import ColumnFitter, make_fitter
 from ffm_gpu.encoding.columns import Column, fill_absent, name_field
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.faults import find_doubtful_columns
-from ffm_gpu.encoding.features import FieldFitter, add_counts, grow_field
+from ffm_gpu.encoding.field_fitter import FieldFitter, add_counts, grow_field
 from ffm_gpu.encoding.fields import RARE, Field
 from ffm_gpu.encoding.forgetting import forget, stop_forgetting
 from ffm_gpu.encoding.joins import list_codes
@@ -93,7 +93,7 @@ def grow(
             joins = joins.renumber(sources, children)
         rows = (data.rows for data in new.encode_columns(merge_copies(blocks, fitted.copies)))
         fitter, fields = FieldFitter(old.params, fitted.n_originals, None), dict(joins.fields)
-        counted = joins.count(rows, len(old.field_columns), fitter.min_count, budget)
+        counted = joins.count(rows, fitter.min_count, budget)
         for name, stats in zip(joins.fields, counted, strict=True):
             if grows:
                 fields[name], slots = grow_field(fields[name], stats, fitter)

@@ -40,8 +40,7 @@ from ffm_gpu.encoding.times import (
     guess_formats,
     parse_format,
 )
-from ffm_gpu.encoding.value_stats import ValueStats
-from ffm_gpu.encoding.values import Kind, Values
+from ffm_gpu.encoding.values import Kind, Values, ValueStats
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array, first
 

@@ -18,7 +18,7 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import list_names, match_names
 from ffm_gpu.encoding.columns import Column, name_field
 from ffm_gpu.encoding.counting import FieldStats, SpillFile, ValueCounter, spill_largest
-from ffm_gpu.encoding.fields import RARE, Field
+from ffm_gpu.encoding.fields import RARE, Field, list_features
 from ffm_gpu.encoding.names import NameKind, Names
 from ffm_gpu.encoding.values import Kind, Values, mix
 from ffm_gpu.errors import ModelFileError, SettingError
@@ -54,14 +54,12 @@ class Joins:
         codes[admitted] = np.flatnonzero(is_free)[: len(admitted)]
         return replace(self, codes=codes)
 
-    def count(
-        self, blocks: Iterable[Rows], n_fields: int, min_count: int, budget: Budget
-    ) -> list[FieldStats]:
+    def count(self, blocks: Iterable[Rows], min_count: int, budget: Budget) -> list[FieldStats]:
         """Each join's values in these rows."""
         counters, spill = [ValueCounter() for _ in self.parts], SpillFile(budget.cache_dir)
         for rows in blocks:
             spill_largest(counters, spill, budget)
-            features = list_first_features(rows, n_fields)
+            features = list_features(rows)
             keys = hash_joins(features, self.parts, self.codes)
             for counter, own, parts in zip(counters, keys, self.parts, strict=True):
                 (places,) = (own != _NO_KEY).nonzero()
@@ -144,16 +142,6 @@ def list_codes(columns: dict[str, Column]) -> Array:
         if field.method != "hash":
             runs[-1][RARE] = NO_CODE
     return np.concatenate(runs)
-
-
-def list_first_features(rows: Rows, n_fields: int) -> Array:
-    """For each row and field, the feature of the first entry, which is the finest."""
-    if rows.offsets is None or rows.fields is None:
-        return rows.features
-    is_first = np.ones(len(rows.fields) + 1, dtype=bool)
-    is_first[1:-1] = rows.fields[1:] != rows.fields[:-1]
-    is_first[rows.offsets] = True  # Every row has every field.
-    return rows.features[is_first[:-1]].reshape(len(rows), n_fields)
 
 
 def _to_values(keys: Array) -> Values:

@@ -18,6 +18,7 @@ from ffm_gpu.data.disk_cache import RowSource
 from ffm_gpu.data.timeline import number_blocks
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.fields import RARE
+from ffm_gpu.encoding.plan import list_entries
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.hashing import Purpose, derive_key, uniform
 from ffm_gpu.utils.jit import compiled
@@ -58,7 +59,8 @@ class NewValues:
             width = block.rows.max_entries
             n_parts = min(width, count_threads(encoder.n_jobs)) if block.rows.is_grid else 1
             parts = pairwise(width * part // n_parts for part in range(n_parts + 1))
-            note = partial(_note_earliest, earliest, *_list_features(block), positions[rows])
+            offsets, _, features, _ = list_entries(block.rows)
+            note = partial(_note_earliest, earliest, offsets, features, positions[rows])
             map_in_threads(note, parts, len(block), encoder.n_jobs)
         known_since, starts = earliest[:, -1].copy(), encoder.starts
         fallbacks = np.arange(encoder.n_features, dtype=np.int32)
@@ -115,7 +117,7 @@ class NewValues:
     ) -> Dataset:
         """`find_cutoffs` gives those of some rows, for their columns and for their joins."""
         tables = self.known_since, self.fallbacks, self.in_range_since, self.rare_features
-        (offsets, features), shape = _list_features(block), block.rows.features.shape
+        (offsets, _, features, _), shape = list_entries(block.rows), block.rows.features.shape
         seen = np.empty_like(features)
 
         def hide_span(rows: slice) -> None:
@@ -136,14 +138,6 @@ def _find_range(places: Array, known_since: Array) -> Array:
     np.minimum.at(since, ranks, known_since)
     lower, higher = np.minimum.accumulate(since), np.minimum.accumulate(since[::-1])[::-1]
     return np.maximum(np.append(lower[:1], lower[:-1]), np.append(higher[1:], higher[-1:]))[ranks]
-
-
-def _list_features(block: Dataset) -> tuple[Array, Array]:
-    """Give the offsets and the flat features of an encoder's rows, which have no padding."""
-    rows = block.rows
-    if rows.offsets is None:
-        return rows.features.shape[1] * np.arange(len(rows) + 1), rows.features.ravel()
-    return rows.offsets, rows.features
 
 
 @compiled

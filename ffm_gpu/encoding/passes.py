@@ -14,11 +14,10 @@ from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.copies import Copies, CopyFinder
 from ffm_gpu.data.dataset import Dataset
 from ffm_gpu.data.table import Table
-from ffm_gpu.encoding.bins import Moments
 from ffm_gpu.encoding.column_fitter import ColumnFitter
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.counting import SpillFile, spill_largest
-from ffm_gpu.encoding.features import EncoderParams, FieldFitter
+from ffm_gpu.encoding.counting import Moments, SpillFile, spill_largest
+from ffm_gpu.encoding.field_fitter import EncoderParams, FieldFitter
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
 from ffm_gpu.utils.threads import map_in_threads

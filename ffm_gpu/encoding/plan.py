@@ -24,10 +24,11 @@ from ffm_gpu.encoding.fields import (
     Slots,
     find_fallback,
     find_slot,
+    list_features,
     view,
     write_entries,
 )
-from ffm_gpu.encoding.joins import MAX_PARTS, Joins, hash_join, list_first_features
+from ffm_gpu.encoding.joins import MAX_PARTS, Joins, hash_join
 from ffm_gpu.encoding.values import mix
 from ffm_gpu.utils import threads
 from ffm_gpu.utils.arrays import Array
@@ -126,11 +127,7 @@ class Plan:
         return rows, sum(counts, np.zeros((len(self._fields), 2)))
 
     def add_combinations(
-        self,
-        rows: Rows,
-        unmasked: Rows,
-        masking: Masking | None = None,
-        n_jobs: int | None = None,
+        self, rows: Rows, unmasked: Rows, masking: Masking | None = None, n_jobs: int | None = None
     ) -> Rows:
         """Give rows of the columns' fields with those of the combinations.
 
@@ -141,12 +138,12 @@ class Plan:
         n_rows, n_fields, n_joins = len(rows), len(self._fields), len(self._joined)
         firsts, masks = _NO_FIRSTS, _NO_MASKS
         if n_joins and unmasked is not rows:
-            firsts = list_first_features(unmasked, n_fields)
+            firsts = list_features(unmasked)
         if n_joins and masking:
             first = _FIRST_JOIN_STREAM + masking.n_earlier * n_joins
             streams = range(first, first + n_joins)
             masks = _draw_masks(self._joined, [n_rows] * n_joins, streams, masking)
-        given = _list_entries(rows)
+        given = list_entries(rows)
         is_grid = rows.is_grid and not self._crosses
         is_plain = is_grid and rows.values is None and all(f.entry_value == 1 for f in self._joined)
         offsets, fields, features, values = added = self._allocate(given, is_grid, is_plain)
@@ -176,11 +173,11 @@ class Plan:
 
     def _allocate(self, given: Entries, is_grid: bool = False, is_plain: bool = False) -> Entries:
         """Make room for the `given` entries with the combinations."""
-        offsets, _, features, _ = given
+        offsets, fields, features, _ = given
         size = len(features) + self._n_added * (len(offsets) - 1)
         return (
             np.empty(len(offsets), np.int64) if len(offsets) > 1 else offsets,
-            np.empty(0 if is_grid else size, features.dtype),
+            np.empty(0 if is_grid else size, fields.dtype),
             np.empty(size, features.dtype),
             np.empty(0 if is_plain else size, np.float32),
         )
@@ -201,7 +198,8 @@ def _list_structs(fields: list[Field]) -> tuple[Array, int]:
     return structs, int(starts[-1])
 
 
-def _list_entries(rows: Rows) -> Entries:
+def list_entries(rows: Rows) -> Entries:
+    """Give views of an encoder's rows, which have no padding."""
     if rows.offsets is not None:
         return rows.entries()
     offsets = rows.features.shape[1] * np.arange(len(rows) + 1)
@@ -301,10 +299,8 @@ def _write_rows(
                 first = np.int64(_load(own.places, row, np.int32)) if own.places else row
                 last = first + 1
                 if own.bounds:
-                    first, last = (
-                        _load(own.bounds, first, np.int64),
-                        _load(own.bounds, last, np.int64),
-                    )
+                    first = _load(own.bounds, first, np.int64)
+                    last = _load(own.bounds, last, np.int64)
                 for value in range(first, last):
                     slot = _load(own.slots, value, np.int32)
                     number = _load(own.numbers, value, np.float64) if field.n_bins else np.nan
@@ -314,13 +310,14 @@ def _write_rows(
                     end = write_entries(field, slot, number, fields, features, values, end)
                     if own.weights:
                         values[end - 1] = _load(own.weights, value, np.float32)
-                own.first_mask += last - first - 1
-        lengths[start] = end - earlier
+                own.first_mask += last - first - 1  # A list has a mask for each item.
+        lengths[start] = end - earlier  # A grid has no use for it.
     return end
 
 
 @inlined
 def _copy_slots(own: Any, first_feature: int, start: int, stop: int, out: Array, step: int) -> None:
+    """Write the features of one field's rows to every `step`th place of `out`."""
     slots, places = own.slots, own.places
     for row in range(start, stop):
         value = np.int64(_load(places, row, np.int32)) if places else row

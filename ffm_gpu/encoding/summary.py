@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ffm_gpu.encoding.encoder import Encoder
-from ffm_gpu.encoding.features import EncoderParams
+from ffm_gpu.encoding.field_fitter import EncoderParams
 from ffm_gpu.encoding.fields import RARE, Field
 from ffm_gpu.utils.arrays import Array
 

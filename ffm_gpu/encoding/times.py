@@ -20,7 +20,7 @@ from ffm_gpu.data import arrow
 from ffm_gpu.data.distinct import Distinct, RowIds
 from ffm_gpu.data.table import CellError
 from ffm_gpu.encoding.numerals import find_placeholders
-from ffm_gpu.encoding.values import NUMBER_TYPES, TICKS_PER_SECOND, Kind, NotPlain, Values
+from ffm_gpu.encoding.values import NO_TIME, NUMBER_TYPES, TICKS_PER_SECOND, Kind, NotPlain, Values
 from ffm_gpu.utils.arrays import Array, first
 
 TIME_PARTS = ("day", "month", "weekday", "hour")
@@ -30,9 +30,6 @@ UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 EXCEL = "excel"
 """The format for a count of days since 30 December 1899, on a local clock."""
-
-NO_TIME = (0, -1)
-"""The numbers that logs write for a date that is missing."""
 
 MAX_SECONDS = 2.5e11  # The year 9999 ends soon after.
 SECONDS_PER_DAY = 86_400

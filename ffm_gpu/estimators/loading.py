@@ -132,7 +132,7 @@ def export_onnx(model: Any, path: PathLike, *, raw: bool = False) -> None:
         (int64) and `values` (float32), each of the shape (n_rows, n_entries). Pad a short row with
         the value 0. Unknown ids are ignored.
     """
-    from ffm_gpu.formats.onnx import write_onnx
+    from ffm_gpu.onnx.scores import write_onnx
 
     pipeline = Pipeline.of(model)
     state, metadata = pipeline.model.state, {}
@@ -142,7 +142,7 @@ def export_onnx(model: Any, path: PathLike, *, raw: bool = False) -> None:
         if not raw:
             write_onnx(state, path, pipeline.shift, pipeline.name_fields(), metadata)
         elif pipeline.encoder:
-            from ffm_gpu.encoding.onnx.export import write_raw_onnx
+            from ffm_gpu.onnx.raw_inputs import write_raw_onnx
 
             write_raw_onnx(state, pipeline.encoder, path, pipeline.shift, pipeline.offset, metadata)
         else:

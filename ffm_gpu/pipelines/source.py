@@ -126,7 +126,7 @@ class Source:
     def _read_tables(self) -> Iterator[Table]:
         """Give the tables that have any rows, less those outside the selection."""
         source, n_rows = "X", 0
-        for table in map(drop_empty_rows, self.tables):
+        for table in self.tables:
             source, start, n_rows = table.source, n_rows, n_rows + table.n_rows
             if self.select:
                 table = table.select(self.select(start, n_rows))
@@ -192,7 +192,7 @@ def read_rows(
         raise DataError(
             f"{source} has {n_rows:,} rows but {len(labels):,} labels; give each row one."
         )
-    table = Table({name: labels}, n_rows, "y" if source == "X" else source)
+    table = Table({name: labels}, n_rows, "y" if source == "X" else source).coded()
     return Source([rows], name, in_memory=True, labels=Labels(table, name), weights=weights)
 
 

@@ -236,8 +236,10 @@ class TableRows:
             for p in (old.params, new.params)
         ]
         if sizes[0] == sizes[1]:
+            is_same = old.joined_names == new.joined_names and not old.crosses
             old.joined_names, old.params = new.joined_names, new.params
-            self._finish_encoder(old)
+            if not is_same or new.params.n_crosses:
+                self._finish_encoder(old)
             return
         with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
             new.fit_columns(self._blocks, self._budget)

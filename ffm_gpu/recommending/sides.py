@@ -16,8 +16,7 @@ from ffm_gpu.data.table import CellError, Table, is_container
 from ffm_gpu.encoding import Encoder, growing
 from ffm_gpu.encoding.lookup import ABSENT, KeySet, group
 from ffm_gpu.encoding.passes import TableBlock
-from ffm_gpu.encoding.value_stats import ROUNDED_IDS, find_rounded
-from ffm_gpu.encoding.values import Kind, Values
+from ffm_gpu.encoding.values import ROUNDED_IDS, Kind, Values, find_rounded
 from ffm_gpu.errors import DataError
 from ffm_gpu.formats.model_file import Attachment
 from ffm_gpu.pipelines.source import read_whole_table

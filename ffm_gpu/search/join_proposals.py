@@ -12,12 +12,12 @@ from itertools import combinations
 import numpy as np
 
 from ffm_gpu.backends.rows import PADDING
+from ffm_gpu.encoding.fields import list_features
 from ffm_gpu.encoding.joins import (
     MAX_PARTS,
     find_joinable_fields,
     hash_joins,
     list_codes,
-    list_first_features,
 )
 from ffm_gpu.encoding.lookup import group
 from ffm_gpu.search.samples import Encoded
@@ -68,8 +68,8 @@ def propose_joins(sample: Encoded, residuals: list[Array]) -> tuple[list[tuple[s
 class _ScoreTest:
     def __init__(self, sample: Encoded, train_residuals: Array, valid_residuals: Array) -> None:
         assert sample.encoder is not None
-        n_fields, self._codes = len(sample.encoder.fields), list_codes(sample.encoder.columns)
-        self._features = np.vstack([list_first_features(d.rows, n_fields) for d in sample[:2]])
+        self._codes = list_codes(sample.encoder.columns)
+        self._features = np.vstack([list_features(d.rows) for d in sample[:2]])
         self._train, self._valid = train_residuals, valid_residuals - valid_residuals.mean()
         self._kept: dict[Parts, Array] = {}
         self.n_tests = 0

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ffm_gpu import DataError, Encoder
 from ffm_gpu.data.budget import Budget
 from ffm_gpu.data.table import Table
-from ffm_gpu.encoding.bins import Sketch, log_edges, quantile_edges
-from ffm_gpu.encoding.counting import ValueCounter
+from ffm_gpu.encoding.counting import Sketch, ValueCounter
+from ffm_gpu.encoding.field_fitter import log_edges, quantile_edges
 from ffm_gpu.encoding.fields import RARE, Masking
 from ffm_gpu.encoding.passes import TableBlock
 

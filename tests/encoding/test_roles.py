@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ffm_gpu import DataError, Encoder
-from ffm_gpu.encoding.bins import quantile_edges
+from ffm_gpu.encoding.field_fitter import quantile_edges
 from ffm_gpu.encoding.fields import RARE
 from tests.encoding.test_values import features, fit
 

@@ -51,7 +51,7 @@ def test_counts_are_saved_but_not_exported_and_bad_input_adds_none(tmp_path):
 
 
 def test_the_counts_of_rare_values_are_bounded(monkeypatch):
-    monkeypatch.setattr("ffm_gpu.encoding.features.MAX_RARE_VALUES", 300)
+    monkeypatch.setattr("ffm_gpu.encoding.field_fitter.MAX_RARE_VALUES", 300)
     model = classifier()
     for call in range(8):
         model.partial_fit({"x": [f"{call} {n}" for n in range(98)] + ["a", "b"]}, [0, 1] * 50)

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ffm_gpu.encoding.bins import log_edges, quantile_edges, quantile_peaks
-from ffm_gpu.encoding.counting import MAX_RARE_VALUES, FieldStats, Method, ValueCounts
+from ffm_gpu.encoding.counting import LARGEST, MAX_RARE_VALUES, FieldStats, Method, ValueCounts
 from ffm_gpu.encoding.fields import BINNED_SHARE, RARE, Field, RareCounts, SlotCounts
 from ffm_gpu.encoding.lookup import ABSENT, KeySet
 from ffm_gpu.encoding.names import NameKind, Names
@@ -252,6 +251,57 @@ class FieldFitter:
             fine_value=round(max(fine * scale, informative_share), 2),
             coarse_value=round(coarse * (1 - informative_share / 2), 2),
         )
+
+
+def quantile_edges(numbers: Array, counts: Array, n_bins: int) -> Array:
+    """Up to `n_bins` bins of about equal count, for sorted distinct `numbers`.
+
+    Bin `b` holds the numbers with exactly `b` edges at or below them.
+    A number that would fill several bins takes one, and leaves the rest to the others. An edge lies
+    midway between two numbers, so that rounding either of them does not change its bin.
+    """
+    firsts = np.arange(1, len(numbers))
+    if len(numbers) > n_bins:
+        counts, size = _cap_counts(counts, n_bins)
+        firsts = (counts.cumsum() - counts / 2).searchsorted(size * np.arange(1, n_bins))
+        firsts = firsts[firsts < len(numbers)]
+    below, above = (numbers[places].clip(-LARGEST, LARGEST) for places in (firsts - 1, firsts))
+    return np.unique(below / 2 + above / 2)
+
+
+def quantile_peaks(numbers: Array, counts: Array, n_peaks: int) -> Array:
+    """Like `quantile_edges`, but up to `n_peaks` of the numbers, from the least to the greatest."""
+    counts, _ = _cap_counts(counts, n_peaks)
+    ranks = counts.cumsum() - counts / 2
+    places = np.interp(np.linspace(ranks[0], ranks[-1], n_peaks), ranks, np.arange(len(ranks)))
+    return np.unique(numbers[places.round().astype(int)].clip(-LARGEST, LARGEST))
+
+
+def _cap_counts(counts: Array, n_bins: int) -> tuple[Array, float]:
+    """The counts, cut down so that none exceeds a bin; and the size of a bin."""
+    largest = np.sort(counts)[::-1][:n_bins]
+    rests = counts.sum() - (largest.cumsum() - largest)
+    size = (rests / np.arange(n_bins, 0, -1)).min()
+    return np.minimum(counts, size), size
+
+
+def log_edges(numbers: Array, counts: Array, min_count: int) -> Array:
+    """A bin for each floor(ln(x)^2) above 2 and each floor(x) up to it, as won Criteo's contest.
+
+    A bin with fewer than `min_count` rows joins the next.
+    """
+    numbers = numbers.clip(-LARGEST, LARGEST)
+    is_large = numbers > 2
+    levels = np.floor(np.where(is_large, np.log(np.maximum(numbers, 2)) ** 2, numbers))
+    lasts = np.flatnonzero((np.diff(levels) != 0) | np.diff(is_large))
+    ends = np.where(is_large, np.exp(np.sqrt(abs(levels + 1) * is_large)), levels + 1)
+    ends[numbers == 2] = np.nextafter(2, 3)
+    totals, edges, filled = counts.cumsum(), [], 0
+    for last in lasts:
+        if min(totals[last] - filled, totals[-1] - totals[last]) >= min_count:
+            edges.append(ends[last])
+            filled = totals[last]
+    return np.array(edges, dtype=np.float64)
 
 
 def _order_numbers(counts: ValueCounts) -> Array:

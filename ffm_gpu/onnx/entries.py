@@ -1,4 +1,4 @@
-"""In an ONNX graph, give each kind of field its entries, as the encoder's own classes do."""
+"""In an ONNX graph, turn ids and numbers into each field's entries, as the encoder's plan does."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,20 +8,40 @@ import numpy as np
 from ffm_gpu.backends.rows import PADDING, running_total
 from ffm_gpu.encoding.columns import Column
 from ffm_gpu.encoding.crosses import Crosses
-from ffm_gpu.encoding.fields import BLEND_STEPS, MAX_VALUE, RARE
+from ffm_gpu.encoding.fields import BLEND_STEPS, MAX_VALUE, RARE, Field
 from ffm_gpu.encoding.joins import Joins
 from ffm_gpu.encoding.lists import MAX_WEIGHT
-from ffm_gpu.encoding.onnx.ids import (
-    MISSING,
-    PlacedField,
-    by_field,
-    chain_ids,
-    find_features,
-    to_keys,
-)
-from ffm_gpu.formats.onnx import FieldEntries
-from ffm_gpu.formats.onnx_graph import Tensor, concatenate, where
+from ffm_gpu.encoding.values import Values, integer_keys
+from ffm_gpu.onnx.graph import Tensor, concatenate, where
+from ffm_gpu.onnx.scores import FieldEntries
 from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.hashing import GAMMA, MULTIPLIERS, unmix
+
+
+def to_ids(keys: Array) -> Array:
+    return np.asarray(unmix(keys).view(np.int64))
+
+
+MISSING = int(to_ids(Values.of_floats(np.full(1, np.nan)).keys)[0])
+
+UNKNOWN = 0x5A17_C3E9_7B04_D861
+"""The id of every word that no field knows. Any number will do that is unlikely to be a value."""
+
+NO_INTEGER = -(2**63)
+"""A missing cell in an int64 input, as in NumPy's times."""
+
+
+class PlacedField(NamedTuple):
+    """A field with its place in the encoder."""
+
+    number: int
+    start: int  # its first feature
+    field: Field
+
+
+def by_field(items: Sequence[float] | Array) -> Array:
+    """An item for each field, to broadcast to (n_rows, n_fields, 1)."""
+    return np.reshape(items, (1, -1, 1))
 
 
 class Encoded(NamedTuple):
@@ -46,6 +66,54 @@ class _Intervals(NamedTuple):
     half_widths: Array  # 0 where there is no blend
 
 
+def identify_numbers(numbers: Tensor, fields: Sequence[PlacedField]) -> Tensor:
+    """`values.float_key`. ONNX cannot read a float's bits, so a table has the known fractions."""
+    ids = to_ids(np.concatenate([placed.field.known.keys for placed in fields]))
+    with np.errstate(all="ignore"):
+        floats = ids.view(np.float64).astype(np.float32)
+    is_fraction = floats == ids.view(np.float64)
+    fractions, places = np.unique(floats[is_fraction], return_index=True)
+    keys = np.append(fractions, np.float32("nan"))
+    values = np.append(ids[is_fraction][places], MISSING)
+    integers = numbers.astype(np.int64)
+    others = numbers.astype(np.float32).map(keys, values, UNKNOWN)
+    return where(integers.astype(np.float64).equals(numbers), integers, others)
+
+
+def find_features(ids: Tensor, fields: Sequence[PlacedField], fallbacks: Tensor | Array) -> Tensor:
+    """Each id's own feature, or else its fallback, which is an earlier feature of its field.
+
+    One table serves all the fields, because each adds a random number of its own to its ids.
+    """
+    offsets = integer_keys(np.array([placed.number for placed in fields])).view(np.int64)
+    keys, features = [], []
+    for offset, (_, start, field) in zip(offsets, fields, strict=True):
+        keys.append(to_ids(field.known.keys) + offset)
+        features.append(start + np.arange(field.first_known, field.n_features))
+    shifted: Tensor = ids + by_field(offsets)
+    found = shifted.map(np.concatenate(keys), np.concatenate(features), -1)
+    return found.maximum(fallbacks)
+
+
+def to_keys(ids: Tensor) -> Tensor:
+    """`hashing.mix(0, ids)`. In int64, because older runtimes cannot multiply uint64."""
+
+    def mix_high_bits(bits: Tensor, shift: int) -> Tensor:
+        high = bits.astype(np.uint64).apply("BitShift", np.uint64(shift), direction="RIGHT")
+        return bits.apply("BitwiseXor", high.astype(np.int64))
+
+    bits = (ids + 1) * GAMMA.view(np.int64)
+    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
+        bits = mix_high_bits(bits, shift) * multiplier.view(np.int64)
+    return mix_high_bits(bits, 31)
+
+
+def chain_ids(first: Tensor, second: Tensor) -> Tensor:
+    """The id of the key `mix(mix(0, first), second)`."""
+    inverse = np.uint64(pow(int(GAMMA), -1, 2**64))
+    return to_keys(first) * int(inverse.view(np.int64)) + second
+
+
 def encode_categories(fields: Sequence[PlacedField], ids: Tensor) -> Encoded:
     features = find_features(ids, fields, by_field([placed.start + RARE for placed in fields]))
     values = ids.graph.constant(by_field([float(placed.field.entry_value) for placed in fields]))
@@ -55,7 +123,7 @@ def encode_categories(fields: Sequence[PlacedField], ids: Tensor) -> Encoded:
 def encode_numbers(
     fields: Sequence[PlacedField], ids: Tensor, numbers: Tensor, wants_lasts: bool
 ) -> Encoded:
-    """Give fields with bins their entries, as `Field.encode` does."""
+    """Give fields with bins their entries, as `write_entries` does."""
     edges, parts = zip(*map(_list_intervals, fields), strict=True)
     intervals = _Intervals(*map(np.concatenate, zip(*parts, strict=True)))
     counts = _count_edges(fields, numbers, edges)
@@ -113,7 +181,7 @@ def _list_intervals(placed: PlacedField) -> tuple[Array, _Intervals]:
 
 
 def _count_edges(fields: Sequence[PlacedField], numbers: Tensor, edges: Sequence[Array]) -> Tensor:
-    """Count the edges at or below each number; or give 0 where `fields.takes_bin` does not hold."""
+    """Count the edges at or below each number; or give 0 where it takes no bin."""
     padded = np.full((len(edges), max(map(len, edges))), np.nan)
     for row, own in zip(padded, edges, strict=True):
         row[: len(own)] = own
@@ -200,7 +268,7 @@ def encode_joins(
 def encode_crosses(
     placed: PlacedField, crosses: Crosses, encoded: Sequence[Encoded]
 ) -> FieldEntries:
-    """Give crosses their entries, as `append_crosses` does."""
+    """Give crosses their entries, as `Plan.add_combinations` does."""
     n_crosses, depth, _ = crosses.splits.shape
     fields, firsts, lasts = crosses.splits.transpose(2, 0, 1)
     features = concatenate([group.lasts or group.firsts for group in encoded], axis=1)

@@ -80,7 +80,7 @@ def test_an_estimator_keeps_its_scale_its_correction_and_its_names(path):
 
 
 def test_large_weights_go_to_a_second_file(path, monkeypatch):
-    monkeypatch.setattr("ffm_gpu.formats.onnx_graph._MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("ffm_gpu.onnx.graph._MOST_INLINE_BYTES", 1000)
     rows = [[(0, 3 * j, 1.0), (1, 3 * j + 1, 2.0)] for j in range(200)]
     model = randomize(FFM.for_data(Dataset.from_rows(rows), device="cpu"))
     export_onnx(model, path)
@@ -90,7 +90,7 @@ def test_large_weights_go_to_a_second_file(path, monkeypatch):
 
 def test_says_which_extra_it_needs(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "ffm_gpu.formats.onnx", raising=False)
-    monkeypatch.delitem(sys.modules, "ffm_gpu.formats.onnx_graph", raising=False)
+    monkeypatch.delitem(sys.modules, "ffm_gpu.onnx.scores", raising=False)
+    monkeypatch.delitem(sys.modules, "ffm_gpu.onnx.graph", raising=False)
     with pytest.raises(SettingError, match="the extra onnx"):
         export_onnx(FFM(3, 12, device="cpu"), path)

@@ -15,9 +15,9 @@ import numpy as np
 
 from ffm_gpu.data import arrow
 from ffm_gpu.encoding import numerals
-from ffm_gpu.encoding.onnx.ids import UNKNOWN, PlacedField, identify_numbers, to_ids
 from ffm_gpu.encoding.values import MEANINGS, Values
-from ffm_gpu.formats.onnx_graph import STRING, Tensor, where
+from ffm_gpu.onnx.entries import UNKNOWN, PlacedField, identify_numbers, to_ids
+from ffm_gpu.onnx.graph import STRING, Tensor, where
 
 # ONNX can only cut a string at a fixed text, so each character here takes nodes of its own.
 _BLANKS = " \t\r\n\v\f\0"

@@ -8,7 +8,6 @@ import pyarrow as pa
 from ffm_gpu.data import arrow
 from ffm_gpu.encoding import times
 from ffm_gpu.encoding.columns import Column
-from ffm_gpu.encoding.onnx.ids import NO_INTEGER
 from ffm_gpu.encoding.times import (
     EXCEL,
     EXCEL_1970,
@@ -18,7 +17,9 @@ from ffm_gpu.encoding.times import (
     UNITS,
     Times,
 )
-from ffm_gpu.formats.onnx_graph import Tensor, where
+from ffm_gpu.encoding.values import NO_TIME
+from ffm_gpu.onnx.entries import NO_INTEGER
+from ffm_gpu.onnx.graph import Tensor, where
 from ffm_gpu.utils.arrays import Array
 
 # The calendar repeats every 400 years. These are the first days of its months from 1970 on.
@@ -49,7 +50,7 @@ def split_time(cells: Tensor, name: str, column: Column) -> tuple[dict[str, Tens
     format = column.format or ""
     is_missing = cells.apply("IsNaN") if format == EXCEL else cells.equals(NO_INTEGER)
     if (format in (*UNITS, EXCEL) or times.count_digits(format)) and times.includes_date(format):
-        for number in times.NO_TIME:
+        for number in NO_TIME:
             is_missing |= cells.equals(number)
     cells = where(is_missing, 0, cells)
     read = _read_digits if times.count_digits(format) else _read_count

@@ -13,13 +13,13 @@ from ffm_gpu.encoding import numerals
 from ffm_gpu.encoding.columns import NUMBER_REMEDY, Column
 from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.lists import MAX_WEIGHT, TRIMMED
-from ffm_gpu.encoding.onnx import fields, text
-from ffm_gpu.encoding.onnx.ids import MISSING, NO_INTEGER, UNKNOWN, PlacedField, identify_numbers
-from ffm_gpu.encoding.onnx.times import describe_time, split_time
 from ffm_gpu.encoding.times import EXCEL
 from ffm_gpu.errors import SettingError
-from ffm_gpu.formats.onnx import OUTPUTS, FieldEntries, add_outputs, add_scores_by_field
-from ffm_gpu.formats.onnx_graph import STRING, Graph, Tensor, concatenate, where
+from ffm_gpu.onnx import entries, strings
+from ffm_gpu.onnx.dates import describe_time, split_time
+from ffm_gpu.onnx.entries import MISSING, NO_INTEGER, UNKNOWN, PlacedField, identify_numbers
+from ffm_gpu.onnx.graph import STRING, Graph, Tensor, concatenate, where
+from ffm_gpu.onnx.scores import OUTPUTS, FieldEntries, add_outputs, add_scores_by_field
 from ffm_gpu.state import State
 from ffm_gpu.utils.atomic import PathLike
 
@@ -75,16 +75,16 @@ def write_raw_onnx(
 
     encoded = []
     if categories := [part for part in values if part.numbers is None]:
-        encoded.append(fields.encode_categories(*_merge(categories)))
+        encoded.append(entries.encode_categories(*_merge(categories)))
     if with_bins := [part for part in values if part.numbers]:
         numbers = concatenate([part.numbers for part in values if part.numbers], axis=1)
-        encoded.append(fields.encode_numbers(*_merge(with_bins), numbers, bool(encoder.crosses)))
+        encoded.append(entries.encode_numbers(*_merge(with_bins), numbers, bool(encoder.crosses)))
     groups += [group.entries for group in encoded]
     if encoder.joins:
         own = placed[len(encoder.field_columns) :][: len(encoder.joins.fields)]
-        groups.append(fields.encode_joins(own, encoder.joins, encoded).entries)
+        groups.append(entries.encode_joins(own, encoder.joins, encoded).entries)
     if encoder.crosses:
-        groups.append(fields.encode_crosses(placed[-1], encoder.crosses, encoded))
+        groups.append(entries.encode_crosses(placed[-1], encoder.crosses, encoded))
 
     offset = reader.read_offset(offset_column) if state.has_offset else None
     outputs = add_outputs(
@@ -234,17 +234,19 @@ class _Reader:
             return _Values(own, identify_numbers(cells, own), cells)
 
         names = [name for source in sources for name in source.names]
-        cells = text.restore_nuls(cells)
+        cells = strings.restore_nuls(cells)
         if column.format:
             if column.format == numerals.COMMA:
-                is_misfit = ~text.matches(cells, numerals.STYLES[column.format].pattern)
-                self._refuse_formatted(sources, cells, is_misfit & text.matches(cells, r".*\..*"))
-            cells = text.to_plain_numbers(cells, column.format)
-        cells = text.clean(cells, names)
+                is_misfit = ~strings.matches(cells, numerals.STYLES[column.format].pattern)
+                self._refuse_formatted(
+                    sources, cells, is_misfit & strings.matches(cells, r".*\..*")
+                )
+            cells = strings.to_plain_numbers(cells, column.format)
+        cells = strings.clean(cells, names)
         if kind == _Kind.CATEGORY:
-            ids = text.identify_categories(cells, names, column.verbatim, own, column.as_written)
+            ids = strings.identify_categories(cells, names, column.verbatim, own, column.as_written)
             return _Values(own, ids)
-        numbers, word_ids = text.read_numbers(cells), text.identify_words(cells, names, False)
+        numbers, word_ids = strings.read_numbers(cells), strings.identify_words(cells, names, False)
         is_word = numbers.apply("IsNaN")
         self._refuse_formatted(sources, cells, is_word & word_ids.equals(UNKNOWN))
         self._refuse_infinite(sources, numbers)
@@ -262,26 +264,26 @@ class _Reader:
 
     def _read_list(self, source: _Source) -> FieldEntries:
         name, column, _, own, names = source
-        cells, weights = text.restore_nuls(self._cells[name]), self._weights.get(name)
+        cells, weights = strings.restore_nuls(self._cells[name]), self._weights.get(name)
         trimmed = TRIMMED if column.format else ""
-        is_item = text.matches(cells, f".*[^{text.escape(trimmed)}].*" if trimmed else ".+")
+        is_item = strings.matches(cells, f".*[^{strings.escape(trimmed)}].*" if trimmed else ".+")
         if weights is not None:
             is_item &= ~weights.apply("IsNaN")
             message = f"column {name!r} has a weight that is not finite"
             self.graph.refuse(is_item & (abs(weights) > MAX_WEIGHT), message)
-        cells = text.clean(cells, names, trimmed)
-        ids = value_ids = text.identify_categories(
+        cells = strings.clean(cells, names, trimmed)
+        ids = value_ids = strings.identify_categories(
             cells, names, column.verbatim, own, column.as_written
         )
         if column.verbatim and column.keeps_whole:
-            value_ids = text.identify_categories(cells, names, False, own)
-        return fields.encode_list(own[0], column, ids, value_ids, is_item, weights)
+            value_ids = strings.identify_categories(cells, names, False, own)
+        return entries.encode_list(own[0], column, ids, value_ids, is_item, weights)
 
     def _read_vector(self, source: _Source) -> FieldEntries:
         vectors = self._cells[source.name]
         message = f"column {source.name!r} has a number that is not finite"
         self.graph.refuse(abs(vectors) > MAX_WEIGHT, message)
-        return fields.encode_vector(source.fields[0], source.column, vectors)
+        return entries.encode_vector(source.fields[0], source.column, vectors)
 
     def _refuse_infinite(self, sources: list[_Source], numbers: Tensor) -> None:
         if any(is_value := [source.column.role == "value" for source in sources]):
@@ -294,7 +296,7 @@ class _Reader:
         style = sources[0].column.format
         remedy = f"write numbers as {style}" if style else NUMBER_REMEDY
         message = f"{_name_place(sources)} has a number in another format; {remedy}"
-        self.graph.refuse(mask & text.matches(cells, numerals.FORMATTED_NUMBER), message)
+        self.graph.refuse(mask & strings.matches(cells, numerals.FORMATTED_NUMBER), message)
 
 
 def _name_place(sources: list[_Source]) -> str:

@@ -399,7 +399,7 @@ def test_refuses_a_model_without_names():
 
 
 def test_large_weights_go_to_a_second_file(monkeypatch):
-    monkeypatch.setattr("ffm_gpu.formats.onnx_graph._MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("ffm_gpu.onnx.graph._MOST_INLINE_BYTES", 1000)
     frame, labels = visits(200)
     assert_agrees_on_visits(fit(frame, labels, n_crosses=2), frame)
     assert Path(f"{PATH}.data").exists()

@@ -13,7 +13,7 @@ import numpy as np
 
 from ffm_gpu.backends import open_backend
 from ffm_gpu.backends.base import Weights
-from ffm_gpu.formats.onnx_graph import Graph, Tensor, add_up, concatenate, where
+from ffm_gpu.onnx.graph import Graph, Tensor, add_up, concatenate, where
 from ffm_gpu.state import State
 from ffm_gpu.utils.arrays import Array, move
 from ffm_gpu.utils.atomic import PathLike
