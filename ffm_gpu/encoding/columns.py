@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -44,14 +45,26 @@ from ffm_gpu.encoding.times import (
     read_zone_names,
     split_time,
 )
-from ffm_gpu.encoding.value_stats import ROUNDED_IDS, find_rounded, is_float32
-from ffm_gpu.encoding.values import Kind, NotPlain, Values, integer_keys
+from ffm_gpu.encoding.values import (
+    ROUNDED_IDS,
+    Kind,
+    NotPlain,
+    Values,
+    find_rounded,
+    integer_keys,
+    is_float32,
+)
 from ffm_gpu.errors import SettingError
 from ffm_gpu.utils.arrays import Array, first
 from ffm_gpu.utils.fingerprints import fingerprint
 
 # Of a vector's length, to scale its entries. At unit length, -0.5, it learns far too slowly.
 _VECTOR_POWER = -0.125
+
+_get_reading = attrgetter(
+    *("role", "format", "zone", "is_list", "keeps_whole", "as_written"),
+    *("has_words", "has_long_ids", "has_wide_ids", "has_typed_lists"),
+)
 
 
 Role = Literal[
@@ -204,8 +217,15 @@ class Column:
         return self.reader.parse(self, distinct.cells, distinct.ids)
 
     def read(self, distinct: Distinct) -> Cells:
-        """`parse` the cells, and refuse those that are not written as training's were."""
-        return self.reader.read(self, distinct.cells, distinct.ids)
+        """`parse` the cells, and refuse those that are not written as training's were.
+
+        An update reads its cells to count, to check and to encode them, so a short one keeps them.
+        """
+        kept: dict[Any, Cells] = {} if distinct.parsed is None else distinct.parsed
+        key = *_get_reading(self), *self.fields, *self.scales
+        if key not in kept:
+            kept[key] = self.reader.read(self, distinct.cells, distinct.ids)
+        return kept[key]
 
     @property
     def refuses_january_1970(self) -> bool:
