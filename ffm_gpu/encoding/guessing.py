@@ -62,6 +62,7 @@ _DIGIT_FORMATS = {  # by the count of digits
 }
 _YEARS_1900_TO_2100, _YEARS_1990_TO_2040 = (-2.209e9, 4.102e9), (6.31e8, 2.209e9)  # in seconds
 _EXCEL_2000_TO_2040 = 36_526, 51_136
+_UNEVEN_HOURS = 4  # By chance, the variance of the hours' counts is about once their mean.
 _TIME_WORD = re.compile(
     r"t|ts|dt|tm|at|when|epoch|unix|utc|hour|day|created|updated|modified|.*(time|date|stamp)s?"
 )
@@ -392,7 +393,10 @@ def _choose_from_counts(name: str, sample: ColumnSample, counts: FieldStats) -> 
         # Snowflake ids have as many digits as nanoseconds.
         if unit is None or unit == "ns" or _judge_name(name) is False:
             return None
-        return Reading("time", unit) if _are_event_times(counts, UNITS[unit]) else None
+        steps = np.diff(sample.first_numbers[sample.first_numbers > 0])
+        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        is_likely = is_sorted or any(map(_TIME_WORD.fullmatch, _split_name(name)))
+        return Reading("time", unit) if _are_event_times(counts, UNITS[unit], is_likely) else None
     sizes = counts.counts.counts
     n_sparse = counts.n_values - sizes[sizes >= _ROWS_TO_LEARN_A_CELL].sum()
     if n_sparse < _MIN_SPARSE_SHARE * counts.n_values or not (separator := _find_separator(sample)):
@@ -553,8 +557,12 @@ def _recur_like_ids(sample: ColumnSample, ticks_per_second: float) -> bool:
     return bool((distinct / ticks_per_second % 60).any())
 
 
-def _are_event_times(counts: FieldStats, ticks_per_second: float) -> bool:
-    """Tell whether numbers lose nothing as times: they are whole hours, or hardly ever recur."""
+def _are_event_times(counts: FieldStats, ticks_per_second: float, is_likely: bool) -> bool:
+    """Tell whether numbers are times: they are whole hours, or hardly ever recur.
+
+    Large amounts hardly recur either. So unless a time `is_likely` from the column's name or
+    order, some hours of the day must also be busier than chance allows.
+    """
     values = counts.counts.select(counts.counts.numbers > 0)
     if len(values) <= _FEW_VALUES:
         return False
@@ -562,7 +570,10 @@ def _are_event_times(counts: FieldStats, ticks_per_second: float) -> bool:
     if not (seconds % 3600).any():
         return True
     spans_a_log = SECONDS_PER_DAY < np.ptp(seconds) < _LOG_SECONDS
-    return bool(spans_a_log and n_recurring < _MAX_RECURRING_SHARE * counts.n_values)
+    if not spans_a_log or n_recurring >= _MAX_RECURRING_SHARE * counts.n_values:
+        return False
+    by_hour = np.bincount((seconds // 3600 % 24).astype(np.int64), minlength=24)
+    return is_likely or bool(by_hour.var() > _UNEVEN_HOURS * by_hour.mean())
 
 
 def _has_points_for_thousands(sample: ColumnSample) -> bool:
