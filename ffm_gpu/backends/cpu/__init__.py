@@ -9,6 +9,7 @@ A training step goes down through these files:
     scoring       pools a row by field, and scores it (unless its loss derivative is given)
     gradient      adds the row's gradient to its slots
     fm            does both for a plain factorization machine
+    one_hot       does both for rows with one feature of each field's own
     optimizers    updates a feature from its slot, right after its last row
     parallel      keeps the threads in step, and merges the slots of features that they share
 

@@ -1,5 +1,6 @@
 """`Backend` on the CPU: decide how many threads a call is worth, and run its kernel."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +19,7 @@ from ffm_gpu.backends.base import (
     Weights,
     require_kernel,
 )
-from ffm_gpu.backends.cpu import fm, preparing, thin, training, views
+from ffm_gpu.backends.cpu import fm, one_hot, preparing, thin, training, views
 from ffm_gpu.backends.cpu.optimizers import view_step
 from ffm_gpu.backends.cpu.parallel import start_barrier
 from ffm_gpu.backends.cpu.scoring import Groups, allocate_groups, score_rows
@@ -50,6 +51,7 @@ class CpuBackend(HostBackend):
         self._idle_scoring: dict[Layout, list[tuple[Groups, views.PrefetchScratch]]] = {}
         self._idle_training: list[TrainingScratch] = []
         self._idle_thin: list[thin.ThinScratch] = []
+        self._one_hot: tuple[weakref.ref[Rows], Layout, int | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the scratch memory, which holds addresses."""
@@ -110,7 +112,8 @@ class CpuBackend(HostBackend):
         inputs = LossInputs(None, loss, targets.labels, targets.weights)
         if sizes := thin.measure_batches(weights.layout, rows, batches, self.n_threads):
             return self._train_thin(weights, rows, batches, params, inputs, sizes)
-        with self._training(weights, rows, batches, params) as run_stages:
+        one_hot_lanes = self._choose_one_hot_lanes(weights.layout, rows)
+        with self._training(weights, rows, batches, params, one_hot_lanes) as run_stages:
             return run_stages(training.FIND, training.MERGE, inputs)
 
     def apply_derivatives(
@@ -155,9 +158,21 @@ class CpuBackend(HostBackend):
                 preparing.gather_rows(grid, grid[0].nbytes // 4, part, len(part), copy)
             yield gathered, places[: len(part)]
 
+    def _choose_one_hot_lanes(self, layout: Layout, rows: Rows) -> int | None:
+        """`one_hot.choose_lanes`, which reads all rows, once for the many calls of a fit."""
+        last = self._one_hot
+        if last is None or last[0]() is not rows or last[1] != layout:
+            last = self._one_hot = weakref.ref(rows), layout, one_hot.choose_lanes(layout, rows)
+        return last[2]
+
     @contextmanager
     def _training(
-        self, weights: Weights, rows: Rows, batches: Batches, params: StepParams
+        self,
+        weights: Weights,
+        rows: Rows,
+        batches: Batches,
+        params: StepParams,
+        one_hot_lanes: int | None = None,
     ) -> Iterator[Callable[[int, int, LossInputs], Array]]:
         """Lend scratch memory to a function that runs stages of `training.py` and gives the loss.
 
@@ -168,7 +183,8 @@ class CpuBackend(HostBackend):
         layout, view, step = weights.layout, view_rows(rows), view_step(params, weights)
         model = view_model(weights, weights.list_state(params.optimizer)[0])
         n_lanes, has_groups = views.choose_variant(model)
-        variant = n_lanes if layout.field_aware else None, has_groups, step.second_state is not None
+        lanes = n_lanes if layout.field_aware and not one_hot_lanes else None, one_hot_lanes
+        variant = *lanes, has_groups, step.second_state is not None
         row_work = _estimate_row(rows, layout.width)
         n_chunks = self._count_threads(batches.batch_size, row_work, _WORK_PER_CHUNK)
         n_entries = _count_entries(view, batches, n_chunks)

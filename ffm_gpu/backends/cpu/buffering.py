@@ -37,7 +37,7 @@ _DIRECTORY_AHEAD = 4  # rows
 
 _SHORT_SLOT = 4 * LINE  # up to which masks cost more than they save
 _MASK_BITS = 62  # Adding to a mask never reaches the sign of an int64.
-_FULL_MASK = (1 << _MASK_BITS) - 1
+FULL_MASK = (1 << _MASK_BITS) - 1
 
 
 class Chunk(NamedTuple):
@@ -127,6 +127,7 @@ def find_last_uses(model: ModelView, rows: RowsView, buffer: GradientBuffer, chu
         buffer.directory[buffer.features[local_id]] = 0
     buffer.features[BIAS], buffer.last_entries[BIAS] = model.n_features, n_entries
     buffer.last_entries[PADDING_ID] = NEVER
+    buffer.slot_numbers[PADDING_ID], buffer.slot_numbers[BIAS] = PADDING_ID, BIAS
     buffer.first_entries[n_ids] = n_entries  # beyond every row
     buffer.n_local_ids[0] = n_ids
 
@@ -134,7 +135,6 @@ def find_last_uses(model: ModelView, rows: RowsView, buffer: GradientBuffer, chu
 @inlined
 def assign_slots(rows: RowsView, buffer: GradientBuffer, chunk: Chunk) -> None:
     """Turn the local ids in `buffer.assignments` into slots."""
-    buffer.slot_numbers[PADDING_ID], buffer.slot_numbers[BIAS] = PADDING_ID, BIAS
     n_slots = n_ids = BIAS + 1
     n_free = row_stop = 0
     for place in range(chunk.start, chunk.stop):
@@ -170,7 +170,7 @@ def open_row(
     slots: FloatPointers,
 ) -> OpenRow:
     """Fill `slots` for the entries of a row, which have these `assignments`."""
-    n_entries, n_due, mask = row.stop - row.start, 0, _FULL_MASK
+    n_entries, n_due, mask = row.stop - row.start, 0, FULL_MASK
     for entry in range(n_entries):
         slots[entry] = get_slot(model, buffer, assignments[entry] >> 1)
         buffer.due_entries[n_due] = entry
@@ -271,7 +271,7 @@ def _uses_masks(model: ModelView, rows: RowsView) -> bool:
 def take_mask(model: ModelView, rows: RowsView, buffer: GradientBuffer, number: int) -> int:
     """The mask of a slot that is about to be applied."""
     if not _uses_masks(model, rows):
-        return _FULL_MASK
+        return FULL_MASK
     mask: int = buffer.masks[number]
     buffer.masks[number] = 0
     return mask

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from ffm_gpu.backends.base import LINE
+from ffm_gpu.backends.base import LINE, QUAD
 
 Vector: TypeAlias = Any
 
@@ -26,6 +26,8 @@ HALF_LINE = LINE // 2
 _INT = ir.IntType(32)
 _LONG = ir.IntType(64)
 _FLOAT = ir.FloatType()
+# LLVM does not unroll the loop around such a call. A short one would only take longer to compile.
+_NO_UNROLLING = "convergent"
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -175,6 +177,31 @@ def load_transposed(builder: Any, records: Any, column: Any, n_lanes: int) -> An
     return cgutils.pack_array(builder, lines)
 
 
+@_instruction(lambda records, n_lanes: types.UniTuple(records.dtype, LINE // n_lanes))
+def load_block(builder: Any, records: Any, n_lanes: int) -> Any:
+    """The next `LINE // n_lanes` pointers, as a tuple, which can stay in registers."""
+    places = (builder.gep(records, [_INT(index)]) for index in range(LINE // n_lanes))
+    return cgutils.pack_array(builder, [builder.load(place) for place in places])
+
+
+@_instruction(VectorType(LINE))
+def load_joined(builder: Any, block: Any, column: Any, n_lanes: int) -> Any:
+    """The `n_lanes` numbers at `column` of each record from `load_block`, laid end to end."""
+    records = cgutils.unpack_tuple(builder, block)
+    parts = [_load(builder, builder.gep(record, [column]), _FLOAT, n_lanes) for record in records]
+    while len(parts) > 1:
+        pairs, lanes = zip(parts[::2], parts[1::2], strict=True), range(2 * parts[0].type.count)
+        parts = [_shuffle(builder, *pair, lanes) for pair in pairs]
+    return parts[0]
+
+
+@_instruction(VectorType(QUAD))
+def make_quad(builder: Any, first: Any, second: Any) -> Any:
+    """Two numbers, and two zeros."""
+    quad = builder.insert_element(ir.VectorType(_FLOAT, QUAD)(None), first, _INT(0))
+    return builder.insert_element(quad, second, _INT(1))
+
+
 @_instruction(types.void)
 def store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
@@ -257,9 +284,13 @@ def prefetch_near(builder: Any, pointer: Any) -> None:
 def _prefetch(builder: Any, pointer: Any, locality: int) -> None:
     for_reading, as_data = _INT(0), _INT(1)
     args = [builder.bitcast(pointer, cgutils.voidptr_t), for_reading, _INT(locality), as_data]
-    call = _call(builder, "llvm.prefetch.p0", ir.VoidType(), args)
-    # This keeps LLVM from unrolling the loop around it, which is too short to gain from that.
-    call.attributes.add("convergent")
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), args).attributes.add(_NO_UNROLLING)
+
+
+@_instruction(types.void)
+def keep_rolled(builder: Any) -> None:
+    """Keep the loop around this from being unrolled, as `prefetch` does. It emits no code."""
+    _call(builder, "llvm.sideeffect", ir.VoidType(), []).attributes.add(_NO_UNROLLING)
 
 
 @_instruction(types.int64)

@@ -17,10 +17,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ffm_gpu.backends.base import Layout
-from ffm_gpu.backends.cpu import buffering, fm, native, parallel, views
+from ffm_gpu.backends.base import LINE, Layout
+from ffm_gpu.backends.cpu import buffering, fm, native, one_hot, parallel, views
 from ffm_gpu.backends.cpu.gradient import GradientScratch, add_row_gradient, allocate_gradient
-from ffm_gpu.backends.cpu.intrinsics import prefetch
+from ffm_gpu.backends.cpu.intrinsics import keep_rolled, prefetch
 from ffm_gpu.backends.cpu.native import Constant, Doubles, Floats, Longs, Single, kernel
 from ffm_gpu.backends.cpu.optimizers import Step, fold_optimizer
 from ffm_gpu.backends.cpu.scoring import Groups, PooledRow, allocate_groups, pool_row, score_row
@@ -32,6 +32,7 @@ FIND, MATCH, ASSIGN, LEARN, MERGE = range(5)
 
 FUSED_LOSSES = LOGISTIC.kernel_code, SQUARED.kernel_code
 _SQUARED = SQUARED.kernel_code
+_ROWS_AHEAD, _FEATURES_AHEAD = 2, 3  # how early the weights of one-hot rows are prefetched
 
 
 @inlined
@@ -41,9 +42,18 @@ def _loss_and_derivative(loss: int, score: float, label: float) -> tuple[float, 
         error = score - label
         return error * error / 2, error
     odds = math.exp(-abs(score))  # of the less likely class, so that it cannot overflow
-    if score > 0:
-        return math.log1p(odds) + (1 - label) * score, 1 / (1 + odds) - label
-    return math.log1p(odds) - label * score, odds / (1 + odds) - label
+    is_positive = score > 0  # No branch could predict this.
+    probability = (odds * (not is_positive) + is_positive) / (1 + odds)
+    return _log1p(odds) + (is_positive - label) * score, probability - label
+
+
+@inlined
+def _log1p(x: float) -> float:
+    """`log(1 + x)` for `x` in [0, 1], to nine digits, without the C library's branches."""
+    ratio, series = x / (2 + x), 0.0
+    for power in range(17, 0, -2):
+        series = series * (ratio * ratio) + 2 / power
+    return series * ratio
 
 
 class Batches(NamedTuple):
@@ -101,6 +111,7 @@ def _allocate_chunk(layout: Layout, n_entries: int) -> ChunkScratch:
 @native.specialized
 def train_batches(
     n_lanes: Constant,
+    one_hot_lanes: Constant,
     has_groups: Constant,
     takes_any_optimizer: Constant,
     model: ModelView,
@@ -118,7 +129,7 @@ def train_batches(
 ) -> None:
     """One thread's part in these stages of every batch. Adds each chunk's loss to `losses`.
 
-    `n_lanes` is None for a model that is not field-aware.
+    One-hot rows have `one_hot_lanes` in place of `n_lanes`. A plain FM has neither.
     """
     model, step = views.fold_groups(model, has_groups), fold_optimizer(step, takes_any_optimizer)
     phase, is_shared = 0, barrier.n_chunks > 1
@@ -140,12 +151,18 @@ def train_batches(
                 elif stage == ASSIGN or (stage == LEARN and is_fused):
                     if is_shared:
                         parallel.hold_shared(exchange, task, scratch.buffer)
-                    buffering.assign_slots(rows, scratch.buffer, chunk)
+                    if one_hot_lanes is None:
+                        buffering.assign_slots(rows, scratch.buffer, chunk)
                 if stage == LEARN:
-                    if n_lanes is None:
-                        losses[task] += _learn_fm(model, rows, chunk, inputs, step, scratch)
+                    if one_hot_lanes is not None:
+                        loss = _learn_one_hot(
+                            model, rows, chunk, inputs, step, scratch, one_hot_lanes
+                        )
+                    elif n_lanes is not None:
+                        loss = _learn(model, rows, chunk, inputs, step, scratch, n_lanes)
                     else:
-                        losses[task] += _learn(model, rows, chunk, inputs, step, scratch, n_lanes)
+                        loss = _learn_fm(model, rows, chunk, inputs, step, scratch)
+                    losses[task] += loss
                     if is_shared:
                         parallel.post_slots(exchange, task, model, rows, scratch.buffer)
                 elif stage == MERGE and is_shared:
@@ -240,6 +257,53 @@ def _learn_fm(
 
 
 @inlined
+def _learn_one_hot(
+    model: ModelView,
+    rows: RowsView,
+    chunk: buffering.Chunk,
+    inputs: LossInputs,
+    step: Step,
+    scratch: ChunkScratch,
+    n_lanes: int,
+) -> float:
+    """`_learn` for one-hot rows. A feature's slot is its local id, and updates follow all rows."""
+    group, slots, buffer = scratch.groups[0], scratch.gradient.slots, scratch.buffer
+    n_fields, n_ids, records = model.group_size, buffer.n_local_ids[0], group.records
+    for field in range(n_fields, n_fields + LINE // n_lanes):
+        records[field] = group.blank
+    total_loss = total_derivative = 0.0
+    entry, n_seen = 0, buffering.BIAS + 1
+    for place in range(chunk.start, chunk.stop):
+        _prefetch_label(chunk, inputs, place)
+        for field in range(n_fields):
+            keep_rolled()
+            local_id = buffer.assignments[entry + field]
+            records[field] = views.get_record(model, buffer.features[local_id])
+            slots[field] = buffering.get_slot(model, buffer, local_id)
+        score = one_hot.score_row(model, records, rows.unit, n_lanes)
+        loss, derivative = weigh_loss(inputs, chunk.order[place], score)
+        total_loss += loss
+        total_derivative += derivative
+
+        entry, first = entry + n_fields, n_seen
+        while n_seen < n_ids and buffer.first_entries[n_seen] < entry + _ROWS_AHEAD * n_fields:
+            n_seen += 1
+        new = buffer.features + first, buffering.get_slot(model, buffer, first), n_seen - first
+        derivative32 = np.float32(derivative)
+        one_hot.add_row_gradient(model, records, slots, derivative32, rows.unit, new, n_lanes)
+
+    for local_id in range(buffering.BIAS + 1, n_ids):
+        feature, field = buffer.features[local_id], buffer.first_entries[local_id] % n_fields
+        slot, buffer.slot_numbers[local_id] = buffering.get_slot(model, buffer, local_id), local_id
+        upcoming = buffer.features[min(local_id + _FEATURES_AHEAD, n_ids - 1)]
+        one_hot.finish_slot(model, step, feature, field, slot, upcoming)
+        if buffer.last_entries[local_id] != buffering.NEVER:
+            buffering.apply_slot(model, step, feature, slot, buffering.FULL_MASK)
+    buffering.learn_bias(model, buffer, step, total_derivative, chunk.stop - chunk.start)
+    return total_loss
+
+
+@inlined
 def weigh_loss(inputs: LossInputs, row: int, score: Single) -> tuple[float, float]:
     """A row's loss and its derivative, times the row's weight."""
     weight = inputs.row_weights[row] if inputs.row_weights else 1.0
@@ -252,6 +316,11 @@ def prefetch_later_row(
     rows: RowsView, chunk: buffering.Chunk, inputs: LossInputs, place: int
 ) -> None:
     views.prefetch_entries(rows, chunk.order, place, chunk.end)
+    _prefetch_label(chunk, inputs, place)
+
+
+@inlined
+def _prefetch_label(chunk: buffering.Chunk, inputs: LossInputs, place: int) -> None:
     row = chunk.order[min(place + views.ROWS_AHEAD, chunk.end - 1)]
     if inputs.labels:
         prefetch(inputs.labels + row)
