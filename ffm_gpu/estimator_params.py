@@ -1,7 +1,7 @@
-"""An estimator's parameters and their defaults. `FFMClassifier` documents them."""
+"""The estimators' parameters, their defaults and their checks. Each estimator documents its own."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from ffm_gpu.params import (
     Settings,
     Stopping,
     check_integer,
-    check_sampling_rate,
+    check_number,
     is_auto,
 )
 from ffm_gpu.training.callbacks import EpochFunction
@@ -36,39 +36,42 @@ _REVISABLE_SETTINGS = (
 )
 _FIXED_SETTINGS = ("n_factors", "optimizer", "normalize", "linear", "field_aware")
 _UNSAVED_PARAMS = ("fields", "callbacks", *DEVICE_PARAMS)
+_MOST_RECENCY = 20
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CommonParams:
-    n_factors: int | Literal["auto"] = "auto"
-    learning_rate: float | Literal["auto"] = Settings.learning_rate
-    learning_rate_scale: float | Literal["auto"] = "auto"
-    l2: float | Literal["auto"] = Settings.l2
-    l1: float | Literal["auto"] = Settings.l1
-    optimizer: OptimizerName = Settings.optimizer
-    normalize: bool = Settings.normalize
-    linear: bool = Settings.linear
-    field_aware: bool = Settings.field_aware
-    batch_size: int | Literal["auto"] = Settings.batch_size
+    """What the classifier and the regressor share, in the order of their help."""
+
+    time: str = "auto"
+    roles: Mapping[Any, str] | None = None
+    search: bool | int | Literal["auto"] = "auto"
+    device: str = "auto"
+    random_state: int | np.random.RandomState | None = None
     n_epochs: int | None = Stopping.n_epochs
     max_epochs: int = Stopping.max_epochs
     patience: int = Stopping.patience
     held_out: float = Stopping.held_out
-    time: str = "auto"
     eval_metric: EvalMetric = None
-    search: bool | int | Literal["auto"] = "auto"
-    roles: Mapping[Any, str] | None = None
+    n_factors: int | Literal["auto"] = "auto"
+    field_aware: bool = Settings.field_aware
+    linear: bool = Settings.linear
+    normalize: bool = Settings.normalize
+    optimizer: OptimizerName = Settings.optimizer
+    learning_rate: float | Literal["auto"] = Settings.learning_rate
+    learning_rate_scale: float | Literal["auto"] = "auto"
+    l2: float | Literal["auto"] = Settings.l2
+    l1: float | Literal["auto"] = Settings.l1
+    batch_size: int | Literal["auto"] = Settings.batch_size
     min_count: int | Literal["auto"] = "auto"
     n_bins: int | Literal["auto"] = "auto"
     n_coarse_bins: int | Literal["auto"] = "auto"
     hash_size: int = 2**16
     n_crosses: int | Literal["auto"] = "auto"
     joins: Sequence[Sequence[Any]] | Literal["auto"] = "auto"
-    forget_after: int | None = Settings.forget_after
     fields: Any = None
-    device: str = "auto"
+    forget_after: int | None = Settings.forget_after
     n_jobs: int | None = None
-    random_state: int | np.random.RandomState | None = None
     deterministic: bool = False
     verbose: bool = False
     callbacks: Sequence[EpochFunction] | None = None
@@ -76,8 +79,8 @@ class CommonParams:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ClassifierParams(CommonParams):
-    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
     pos_label: Any = None
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
     negative_sampling_rate: float = 1.0
 
 
@@ -87,16 +90,49 @@ class RegressorParams(CommonParams):
     tweedie_power: float = Settings.tweedie_power
 
 
+@dataclass(eq=False, repr=False)
+class RecommenderParams:
+    user: str = "user_id"
+    item: str = "item_id"
+    _: KW_ONLY
+    time: str | None = None
+    weight: str | None = None
+    roles: Mapping[str, str] | None = None
+    search: bool | int | Literal["auto"] = True
+    n_epochs: int | None = None
+    max_epochs: int = Stopping.max_epochs
+    patience: int = 3
+    held_out: float = 0.2
+    n_factors: int | Literal["auto"] = "auto"
+    l2: float | Literal["auto"] = "auto"
+    learning_rate_scale: float | Literal["auto"] = "auto"
+    recency: float | Literal["auto"] = "auto"
+    batch_size: int | Literal["auto"] = "auto"
+    device: str = "auto"
+    n_jobs: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = False
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
-class Params(ClassifierParams, RegressorParams):
+class Params(ClassifierParams, RegressorParams, RecommenderParams):  # type: ignore[misc]
     """The parameters of one fit, apart from any estimator."""
+
+    @classmethod
+    def of_estimator(cls, estimator: Any) -> "Params":
+        """Check an estimator's parameters, without any that a user's subclass adds."""
+        values = ((each, getattr(estimator, each.name)) for each in fields(estimator))
+        return cls.of({each.name: each.default if v is None else v for each, v in values})
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Params":
         """Check the `given` parameters, among which None stands for the default."""
         params = cls(**{name: value for name, value in given.items() if value is not None})
-        Settings(forget_after=params.forget_after)  # It checks that.
-        check_sampling_rate(params.negative_sampling_rate)
+        Settings(forget_after=params.forget_after)  # Only a model that grows would check it.
+        if (rate := check_number("negative_sampling_rate", params.negative_sampling_rate)) > 1:
+            raise SettingError(
+                f"negative_sampling_rate is {rate:g}; use the share of negatives kept, at most 1."
+            )
         if isinstance(params.time, bool) or not isinstance(params.time, str | Integral):
             raise SettingError(
                 f"time is {params.time!r:.60}; use a column's name, {ROWS!r} if the rows are in "
@@ -108,9 +144,24 @@ class Params(ClassifierParams, RegressorParams):
             params.search = bool(params.search)
         if isinstance(params.random_state, np.random.RandomState):
             params.random_state = params.random_state.randint(2**31 - 1)
+        if not isinstance(params.roles, Mapping | None):
+            raise SettingError(
+                f"roles is {params.roles!r:.60}; pass a dict such as {{'zip': 'hash'}}."
+            )
+        params._check_recommender()
         return params
 
-    def pick(self, names: Sequence[str]) -> dict[str, Any]:
+    def _check_recommender(self) -> None:
+        for name, column in self.pick(["user", "item", "weight"]).items():
+            if column is not None:  # An array's columns go by their numbers.
+                setattr(self, name, str(column).strip())
+        if self.user == self.item:
+            raise SettingError(f"user and item are both {self.user!r}; name two columns.")
+        recency = 0 if is_auto(self.recency) else self.recency
+        if check_number("recency", recency, zero_allowed=True) > _MOST_RECENCY:
+            raise SettingError(f"recency is {recency!r}; use at most {_MOST_RECENCY}.")
+
+    def pick(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
     def list_searchable(self, has_encoder: bool) -> list[str]:
@@ -120,7 +171,7 @@ class Params(ClassifierParams, RegressorParams):
         return [name for name in names if is_auto(getattr(self, name)) and name not in fixed]
 
     def list_for_model(self) -> dict[str, Any]:
-        """The arguments of `FFM`, but for the loss and the seed."""
+        """List the arguments of `FFM`, but for the loss and the seed."""
         given = self.pick((*_REVISABLE_SETTINGS, *_FIXED_SETTINGS, *DEVICE_PARAMS))
         unsearched = {"n_factors": DEFAULT_N_FACTORS, "learning_rate_scale": 1.0}
         return given | {name: value for name, value in unsearched.items() if is_auto(given[name])}
@@ -151,6 +202,11 @@ class Params(ClassifierParams, RegressorParams):
         return str(self.time).strip()
 
     @property
+    def named_roles(self) -> dict[str, str]:
+        """`roles`, with each column's name as text."""
+        return {str(name).strip(): role for name, role in (self.roles or {}).items()}
+
+    @property
     def n_trials(self) -> int | None:
         """The count of trials that `search` allows, or None if it is left to the budget."""
         return None if self.search == "auto" or self.search is True else self.search
@@ -166,23 +222,20 @@ class Params(ClassifierParams, RegressorParams):
         chosen: Mapping[str, Any],
         columns: Collection[str],
     ) -> Settings:
-        """The settings of a model that was trained with the `earlier` parameters, from now on.
+        """Give the settings that a model trains on with, after the `earlier` parameters.
 
         A parameter that was "auto" may now have the value that was `chosen` for it. Roles are
         fixed only for the `columns` that the model has met.
         """
         for name in (*ENCODER_PARAMS, *_FIXED_SETTINGS, "loss", "tweedie_power"):
             value, old_value = getattr(self, name), getattr(earlier, name)
-            if name == "roles" and isinstance(value, Mapping | None):
+            if name == "roles":
                 value, old_value = (pick_roles(roles, columns) for roles in (value, old_value))
             used = chosen.get(name, getattr(settings, name, old_value))
             if name == "joins":
                 value, old_value, used = map(_as_tuples, (value, old_value, used))
             if value not in (old_value, used):
-                raise SettingError(
-                    f"{name} is {value!r:.60}, but the model was made with {used!r:.60}; "
-                    "set it back, or call fit to start afresh."
-                )
+                raise SettingError(describe_change(name, value, used))
         changed = [n for n in _REVISABLE_SETTINGS if getattr(self, n) != getattr(earlier, n)]
         given = self.list_for_model()
         return replace(settings, **{name: given[name] for name in changed})
@@ -190,7 +243,7 @@ class Params(ClassifierParams, RegressorParams):
     def adapt_to_epochs(
         self, settings: Settings, chosen: Mapping[str, Any], n_epochs: int | None
     ) -> Settings:
-        """The settings of an update on later rows.
+        """Give the settings of an update on later rows.
 
         The penalty and the rate that a search has `chosen` keep a model from learning rows by heart
         as it sees them again. A single epoch does better with the automatic ones.
@@ -198,6 +251,14 @@ class Params(ClassifierParams, RegressorParams):
         names = [n for n in ("l2", "learning_rate_scale") if is_auto(getattr(self, n))]
         values = self.list_for_model() | ({} if n_epochs == 1 else dict(chosen))
         return replace(settings, **{name: values[name] for name in names})
+
+
+def describe_change(name: str, value: Any, used: Any) -> str:
+    """Say that an update cannot change a parameter from the value that the model has `used`."""
+    return (
+        f"{name} is {value!r:.60}, but the model was made with {used!r:.60}; "
+        "set it back, or call fit to start afresh."
+    )
 
 
 def _as_tuples(joins: Any) -> Any:

@@ -4,9 +4,8 @@ Sample weights play no part: they say how much a row matters, not how often its 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +21,9 @@ from ffm_gpu.encoding.counting import SpillFile, spill_largest
 from ffm_gpu.encoding.features import EncoderParams, FieldFitter
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array
-from ffm_gpu.utils.threads import count_threads
-
-T = TypeVar("T")
-U = TypeVar("U")
+from ffm_gpu.utils.threads import map_in_threads
 
 _ID_ROLES = ("category", "integer")
-_MIN_ROWS_FOR_THREADS = 2**14
-_MAX_THREADS = 8  # Each holds the values of one column of a block.
 
 
 class TableBlock(NamedTuple):
@@ -48,11 +42,19 @@ class TableBlock(NamedTuple):
         return cls(table, data.labels, data.weights, data.with_offset(offset).offset)
 
     def select(self, mask: Array) -> "TableBlock":
+        return self._with(Table.of(self.table).select(mask), mask)
+
+    def head(self, n_rows: int) -> "TableBlock":
+        if self.table.n_rows <= n_rows:
+            return self
+        return self._with(self.table.take(np.arange(n_rows)), slice(n_rows))
+
+    def _with(self, table: Table, rows: Array | slice) -> "TableBlock":
         given = {"labels": self.labels, "weights": self.weights, "offset": self.offset}
         kept: dict[str, Any] = {
-            name: array[mask] for name, array in given.items() if array is not None
+            name: array[rows] for name, array in given.items() if array is not None
         }
-        return self._replace(table=Table.of(self.table).select(mask), **kept)
+        return self._replace(table=table, **kept)
 
     def to_dataset(self, rows: Rows, source: str = "data") -> Dataset:
         """Make a `Dataset` of the `rows` that the table was encoded as."""
@@ -156,9 +158,9 @@ def _add_block(
 ) -> None:
     """A column ends with its last block, so a whole table's counts are never all in memory."""
     number, fitter = column
-    keys = fitter.add(table, labels)
+    keys, ids = fitter.add(table, labels)
     if finder:
-        finder.add_column(number, keys, fitter.column.role in _ID_ROLES)
+        finder.add_column(number, keys, ids, fitter.column.role in _ID_ROLES)
     if field_fitter:
         fitter.finish(field_fitter, spill)
 
@@ -202,14 +204,3 @@ def check_unchanged(n_rows: int, n_rows_again: int) -> None:
             f"The training data had {n_rows:,} rows, and {n_rows_again:,} when it was read "
             "again; leave it unchanged while training starts."
         )
-
-
-def map_in_threads(
-    task: Callable[[T], U], items: Iterable[T], n_rows: int, n_jobs: int | None
-) -> list[U]:
-    """Run `task` on each item, in threads if `n_rows` are enough to pay for them."""
-    n_threads = min(count_threads(n_jobs), _MAX_THREADS)
-    if n_rows < _MIN_ROWS_FOR_THREADS or n_threads == 1:
-        return list(map(task, items))
-    with ThreadPoolExecutor(n_threads) as pool:
-        return list(pool.map(task, items))

@@ -90,7 +90,8 @@ def test_similar_items_share_a_shelf(model):
 
 def test_a_context_changes_the_recommendations():
     log = LOG.assign(aisle=[f"a{item % 4}" for item in LOG["item_id"]], user_id=LOG.index % 30)
-    model = make(n_factors="auto", n_epochs=None, search=False).fit(log)
+    model = make(n_factors="auto", n_epochs=None, search=False, roles={"aisle": "category"})
+    model.fit(log)
     users = pd.DataFrame({"user_id": range(8), "aisle": [f"a{n % 4}" for n in range(8)]})
     assert measure_own_shelf(model, users) > 0.9
     assert measure_own_shelf(model, range(8), context=users[["aisle"]]) > 0.9
@@ -222,7 +223,7 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({}, [LOG, None, ITEMS.iloc[[0, 1, 1]]], "items row 2, column 'item_id': got 1; row 1 has"),
         ({}, [LOG[:2].assign(item_id=[1, None])], "row 1, column 'item_id': .* give every row an"),
         ({}, [LOG.assign(item_id=2.0**60)], "lost the last digits"),
-        ({}, [LOG.assign(shelf="s1"), None, ITEMS], "have the column 'shelf'"),
+        ({}, [LOG, USERS.assign(shelf="s1"), ITEMS], "have the column 'shelf'"),
         ({"weight": "w"}, [LOG.assign(w=-1)], "row 0, column 'w': got -1"),
         ({"weight": "w"}, [LOG.assign(w=0)], "only weights of 0"),
         ({"time": "t"}, [LOG.assign(t="soon")], "row 0, column 't': got 'soon'"),
@@ -231,7 +232,11 @@ def test_a_log_with_nothing_to_learn_gives_finite_vectors(log):
         ({"item": "user_id"}, [LOG], "user and item are both"),
         ({"recency": 1}, [LOG], "no times"),
         ({}, [LOG, None, ITEMS.assign(item_id=ITEMS.index + 900)], r"starts with \[900, 901\]"),
-        ({}, [LOG, USERS.assign(user_id=USERS["user_id"].str.upper())], "no id of the interact"),
+        (
+            {},
+            [LOG, USERS.assign(user_id=USERS["user_id"].str.upper())],
+            "'user_id' has no known id",
+        ),
         ({"search": -1}, [LOG], "search is -1"),
         ({"n_factors": 0}, [LOG], "n_factors is 0"),
     ],
@@ -243,14 +248,16 @@ def test_bad_input_is_refused(params, tables, message):
 
 def test_an_update_refuses_first_columns_that_describe_no_known_item():
     model = make().fit(LOG)
-    with pytest.raises(DataError, match="no id of the interactions"):
+    with pytest.raises(DataError, match="'item_id' has no known id"):
         model.partial_fit(LOG[:5], items=NEW_ITEMS)
     assert 100 in model.partial_fit(LOG[:5], items=NEW_ITEMS[["item_id"]]).item_ids_
 
 
 @pytest.mark.parametrize("column", ["user_id", "item_id"])
 def test_a_log_without_a_known_id_is_not_evaluated(model, column):
-    with pytest.raises(DataError, match=f"column '{column}': got 'x'; no id of this column"):
+    with pytest.raises(
+        DataError, match=rf"column '{column}' has no known id: it starts with \['x'"
+    ):
         model.evaluate(draw_log(50, 1).assign(**{column: "x"}))
 
 
