@@ -23,6 +23,7 @@ EvalMetric: TypeAlias = str | Callable[..., float] | None
 _SMALLEST_PROBABILITY = 1e-15
 _N_PROBE_ROWS = 100
 _MOST_EXACT_ROWS = 2**17
+_BLOCK_ROWS = 2**15
 _N_LEVELS, _LAST_LOGIT = 2**18, 20.0
 
 
@@ -69,22 +70,47 @@ def group_auc(labels: Any, scores: Any, groups: Any, weights: Any = None) -> flo
     It shows how well one user's items are ranked. Groups with only one class are left out.
     """
     labels, scores, weights = _check(labels, scores, weights)
-    labels, weights = ClassLabelReader().read(labels, "labels"), 1 if weights is None else weights
+    labels = ClassLabelReader().read(labels, "labels")
     if np.shape(groups) != labels.shape:
         raise DataError(f"got groups of the shape {np.shape(groups)}; pass one for every row.")
-    groups, ranks = (np.unique(each, return_inverse=True)[1] for each in (groups, scores))
+    groups = _number_groups(groups)
 
+    # Whole groups are dealt into blocks that fit the cache, so that the sorts take linear time.
+    blocks = (groups % (len(groups) // _BLOCK_ROWS + 1)).astype(np.uint16)
+    members = np.split(blocks.argsort(kind="stable"), np.bincount(blocks).cumsum()[:-1])
+    rows = np.stack([labels, scores, groups, *([] if weights is None else [weights])], axis=1)
+    parts = (_measure_groups(*rows.take(each, axis=0).T.copy()) for each in members)
+    areas, sizes = map(np.concatenate, zip(*parts, strict=True))
+    if len(areas) == 0:
+        raise DataError("no group has both classes; AUC by group needs some that do.")
+    return _average(areas, sizes)
+
+
+def _number_groups(groups: Any) -> Array:
+    """The number of each row's group, from 0 up. Hashing finds them sooner than sorting."""
+    import pyarrow as pa  # Commands on libffm text start sooner without it.
+
+    with suppress(pa.ArrowException, OverflowError):  # Arrow lacks a type for some objects.
+        cells = pa.table({"group": pa.array(np.asarray(groups), from_pandas=True)})["group"]
+        return cells.dictionary_encode("encode").combine_chunks().indices.to_numpy()
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def _measure_groups(
+    labels: Array, scores: Array, groups: Array, weights: Array | int = 1
+) -> tuple[Array, Array]:
+    """The AUC and the total weight of each group that has both classes."""
+    ranks = np.unique(scores, return_inverse=True)[1]
     # A cell holds the rows of one group that have one score.
-    cells, places = np.unique(groups * len(labels) + ranks, return_inverse=True)
-    owners = cells // len(labels)
+    cells, places = np.unique(groups.astype(np.int64) * len(labels) + ranks, return_inverse=True)
+    owners = (np.diff(cells // len(labels), prepend=-1) != 0).cumsum() - 1
     positives, negatives = (np.bincount(places, part * weights) for part in (labels, 1 - labels))
     n_positives, n_negatives = np.bincount(owners, positives), np.bincount(owners, negatives)
     in_earlier_groups = (n_negatives.cumsum() - n_negatives)[owners]
     wins = np.bincount(owners, positives * (negatives.cumsum() - in_earlier_groups - negatives / 2))
     n_pairs = n_positives * n_negatives
-    if not (has_both := n_pairs > 0).any():
-        raise DataError("no group has both classes; AUC by group needs some that do.")
-    return _average(wins[has_both] / n_pairs[has_both], (n_positives + n_negatives)[has_both])
+    has_both = n_pairs > 0
+    return wins[has_both] / n_pairs[has_both], (n_positives + n_negatives)[has_both]
 
 
 def rmse(targets: Any, predictions: Any, weights: Any = None) -> float:

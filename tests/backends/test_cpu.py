@@ -18,7 +18,7 @@ from ffm_gpu.backends.base import Layout, Weights, train_unfused
 from ffm_gpu.backends.cpu import CpuBackend, thin
 from ffm_gpu.backends.cpu import backend as module
 from ffm_gpu.backends.cpu.training import Batches
-from ffm_gpu.backends.rows import Rows
+from ffm_gpu.backends.rows import PADDING, Rows
 from ffm_gpu.losses import LOSSES
 from ffm_gpu.optimizers import OPTIMIZERS
 from tests.backends.cases import KINDS, Problem
@@ -77,6 +77,42 @@ def test_thin_rows_match_the_oracle_with_the_same_bits_on_any_threads(
     assert_agrees(backend := CpuBackend(3), problem, params, n_epochs=2)
     assert (len(backend._idle_thin), len(backend._idle_training)) == (1, 0)
     assert_same_bits(problem.train(backend, params)[1:], problem.train(CpuBackend(1), params)[1:])
+
+
+def draw_one_hot(n_fields, n_factors, n_rows=45):
+    """A problem in which the feature `j` lies in the field `j % n_fields`."""
+    problem = Problem.draw(6, Layout(n_fields, 7 * n_fields, n_factors), "ids", n_rows, True)
+    features = problem.rows.features
+    features += np.arange(n_fields) - features % n_fields
+    return problem
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+@pytest.mark.parametrize(
+    ("n_fields", "n_factors", "optimizer"),
+    [
+        *((n_fields, 3, "adagrad") for n_fields in (5, 6, 7, 8)),
+        *((9, 4, optimizer) for optimizer in OPTIMIZERS),
+        (5, 8, "adagrad"),
+        (6, 7, "sgd"),
+        (5, 16, "adagrad"),
+        (6, 30, "sgd"),
+    ],
+)
+def test_one_hot_rows_match_the_oracle(n_fields, n_factors, optimizer, n_threads):
+    problem, backend = draw_one_hot(n_fields, n_factors), CpuBackend(n_threads)
+    assert backend._choose_one_hot_lanes(problem.layout, problem.rows)
+    params = replace(ADAGRAD, optimizer=OPTIMIZERS[optimizer], batch_size=20)
+    assert_agrees(backend, problem, params, n_epochs=2)
+    assert_agrees(backend, problem, replace(params, linear=False, loss=LOSSES["squared"]))
+
+
+@pytest.mark.parametrize("last_feature", [PADDING, 0], ids=["padding", "of another field"])
+def test_one_backend_tells_one_hot_rows_from_those_that_nearly_are(last_feature):
+    backend, problem = CpuBackend(1), draw_one_hot(5, 4)
+    assert_agrees(backend, problem, ADAGRAD)
+    problem.rows.features[0, 0], problem.rows.features[-1, -1] = 0, last_feature
+    assert_agrees(backend, problem, ADAGRAD)
 
 
 def test_a_long_row_among_thin_ones_is_not_saved_pair_by_pair():
@@ -242,6 +278,7 @@ from tests.backends.test_cpu import *
 for n_factors in (4, 28):
     for kind in KINDS:
         assert_agrees(CpuBackend(1), Problem.draw(1, Layout(9, 30, n_factors), kind, 9), ADAGRAD)
+assert_agrees(CpuBackend(1), draw_one_hot(9, 4), ADAGRAD)
 """
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
     root = Path(__file__).parents[2]

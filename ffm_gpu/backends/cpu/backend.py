@@ -51,7 +51,7 @@ class CpuBackend(HostBackend):
         self._idle_scoring: dict[Layout, list[tuple[Groups, views.PrefetchScratch]]] = {}
         self._idle_training: list[TrainingScratch] = []
         self._idle_thin: list[thin.ThinScratch] = []
-        self._one_hot: tuple[weakref.ref[Rows], Layout, int | None] | None = None
+        self._checked_rows: tuple[weakref.ref[Rows], bool] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the scratch memory, which holds addresses."""
@@ -93,7 +93,10 @@ class CpuBackend(HostBackend):
             )
             self._spread(score_fm, len(scores), _estimate_row(rows, layout.width))
             return scores
-        run = partial(score_rows, *views.choose_variant(model), model, view_rows(rows), order)
+        if n_lanes := one_hot.choose_lanes(layout, rows):
+            run = partial(one_hot.score_rows, n_lanes, model, view_rows(rows), order)
+        else:
+            run = partial(score_rows, *views.choose_variant(model), model, view_rows(rows), order)
         idle = self._idle_scoring.setdefault(layout, [])
 
         def score_span(start: int, stop: int) -> None:
@@ -159,11 +162,13 @@ class CpuBackend(HostBackend):
             yield gathered, places[: len(part)]
 
     def _choose_one_hot_lanes(self, layout: Layout, rows: Rows) -> int | None:
-        """`one_hot.choose_lanes`, which reads all rows, once for the many calls of a fit."""
-        last = self._one_hot
-        if last is None or last[0]() is not rows or last[1] != layout:
-            last = self._one_hot = weakref.ref(rows), layout, one_hot.choose_lanes(layout, rows)
-        return last[2]
+        """The `n_lanes` to train one-hot rows with. The many calls of a fit check them once."""
+        n_lanes, checked = one_hot.choose_lanes(layout, rows), self._checked_rows
+        if n_lanes is None:
+            return None
+        if checked is None or checked[0]() is not rows:
+            checked = self._checked_rows = weakref.ref(rows), one_hot.can_train(layout, rows)
+        return n_lanes if checked[1] else None
 
     @contextmanager
     def _training(

@@ -6,7 +6,7 @@ times its count of rows, and is added once for a chunk, by `finish_slot`.
 
 A record's vector for the field `g` pairs with its *mirror*: the vector that the row's feature in
 `g` has for the record's own field. A line holds the vectors for a *block* of `LINE // n_lanes`
-fields, or a part of one vector. Blank records follow those of the row, to fill its last block.
+fields, or a part of one vector.
 """
 
 import math
@@ -15,10 +15,11 @@ from typing import TypeAlias
 import numpy as np
 
 from ffm_gpu.backends.base import LINE, QUAD, Layout
-from ffm_gpu.backends.cpu import intrinsics
+from ffm_gpu.backends.cpu import intrinsics, native, views
 from ffm_gpu.backends.cpu.intrinsics import add_to, keep_rolled, load, prefetch, zeros
-from ffm_gpu.backends.cpu.native import FloatPointers, Floats, Ints, Single, kernel
+from ffm_gpu.backends.cpu.native import FloatPointers, Floats, Ints, Longs, Single, kernel
 from ffm_gpu.backends.cpu.optimizers import Step
+from ffm_gpu.backends.cpu.scoring import Groups
 from ffm_gpu.backends.cpu.views import ModelView, RowsView, get_record, view_rows
 from ffm_gpu.backends.rows import PADDING, Rows
 from ffm_gpu.utils.jit import inlined
@@ -31,21 +32,24 @@ NewFeatures: TypeAlias = tuple[Ints, Floats, int]
 
 
 def choose_lanes(layout: Layout, rows: Rows) -> int | None:
-    """The `n_lanes` of this module, or None if the model or the rows do not suit it."""
+    """The `n_lanes` to score with, or None if the model or the rows do not suit this module."""
     n_lanes = min(layout.stride, LINE)
     fills_lines = LINE % n_lanes == layout.stride % n_lanes == 0
     is_plain = layout.field_aware and layout.whole is layout
-    if not (fills_lines and is_plain and math.prod(layout.shape) <= _MOST_WEIGHTS):
-        return None
-    if rows.values is not None or rows.max_entries != layout.n_fields:
-        return None
+    is_small = math.prod(layout.shape) <= _MOST_WEIGHTS
+    has_units = rows.values is None and rows.max_entries == layout.n_fields
+    return n_lanes if fills_lines and is_plain and is_small and has_units else None
+
+
+def can_train(layout: Layout, rows: Rows) -> bool:
+    """Whether a grid has no padding and no feature in two fields. Scoring allows both."""
     fields = np.full(layout.n_features, PADDING, dtype=np.int32)
-    return n_lanes if _are_one_hot(view_rows(rows), len(rows), fields) else None
+    return _find_fields(view_rows(rows), len(rows), fields)
 
 
 @kernel
-def _are_one_hot(rows: RowsView, n_rows: int, fields: Ints) -> bool:
-    """Whether a grid has no padding and no feature in two columns. `fields` starts as `PADDING`."""
+def _find_fields(rows: RowsView, n_rows: int, fields: Ints) -> bool:
+    """Note each feature's field over the `PADDING` in `fields`, and say whether all have one."""
     for row in range(n_rows):
         for field in range(rows.n_columns):
             feature = rows.features[row * rows.n_columns + field]
@@ -53,6 +57,45 @@ def _are_one_hot(rows: RowsView, n_rows: int, fields: Ints) -> bool:
                 return False
             fields[feature] = field
     return True
+
+
+@native.specialized
+def score_rows(
+    n_lanes: native.Constant,
+    model: ModelView,
+    rows: RowsView,
+    order: Longs,
+    groups: Groups,
+    scratch: views.PrefetchScratch,
+    scores: Floats,
+    start: int,
+    stop: int,
+) -> None:
+    """Fill `scores[start:stop]` for the rows at those places of `order`, or else of `rows`."""
+    records, blank, n_fields = groups[0].records, groups[0].blank, model.group_size
+    fill_last_block(model, groups, n_lanes)
+    for place in range(start, stop):
+        if order:
+            views.prefetch_entries(rows, order, place, stop)
+        if place + 1 < stop:
+            next_row = order[place + 1] if order else place + 1
+            cold = views.list_cold_records(model, rows, next_row, scratch, scratch.records)
+            for index in range(cold.n_records):
+                for column in range(0, model.width, LINE):
+                    prefetch(cold.records[index] + column)
+        features = rows.features + (order[place] if order else place) * n_fields
+        for field in range(n_fields):
+            keep_rolled()
+            record = get_record(model, features[field])
+            records[field] = record if features[field] != PADDING else blank
+        scores[place] = score_row(model, records, rows.unit, n_lanes)
+
+
+@inlined
+def fill_last_block(model: ModelView, groups: Groups, n_lanes: int) -> None:
+    """Put blank records after those of a row."""
+    for field in range(LINE // n_lanes):
+        groups[0].records[model.group_size + field] = groups[0].blank
 
 
 @inlined

@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ffm_gpu.backends.base import LINE, Layout
+from ffm_gpu.backends.base import Layout
 from ffm_gpu.backends.cpu import buffering, fm, native, one_hot, parallel, views
 from ffm_gpu.backends.cpu.gradient import GradientScratch, add_row_gradient, allocate_gradient
 from ffm_gpu.backends.cpu.intrinsics import keep_rolled, prefetch
@@ -267,10 +267,9 @@ def _learn_one_hot(
     n_lanes: int,
 ) -> float:
     """`_learn` for one-hot rows. A feature's slot is its local id, and updates follow all rows."""
-    group, slots, buffer = scratch.groups[0], scratch.gradient.slots, scratch.buffer
-    n_fields, n_ids, records = model.group_size, buffer.n_local_ids[0], group.records
-    for field in range(n_fields, n_fields + LINE // n_lanes):
-        records[field] = group.blank
+    records, slots, buffer = scratch.groups[0].records, scratch.gradient.slots, scratch.buffer
+    n_fields, n_ids = model.group_size, buffer.n_local_ids[0]
+    one_hot.fill_last_block(model, scratch.groups, n_lanes)
     total_loss = total_derivative = 0.0
     entry, n_seen = 0, buffering.BIAS + 1
     for place in range(chunk.start, chunk.stop):
