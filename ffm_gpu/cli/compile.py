@@ -72,8 +72,8 @@ def _use_table(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:
 
 
 def _use_csv(folder: Path) -> None:
-    """Quoted cells, and predictions as the command `predict` writes them."""
-    (path := folder / "rows.csv").write_text('site,y\n"a",0\n"b",1\n')
+    """Quoted cells, so many that they are hashed, and predictions as `predict` writes them."""
+    (path := folder / "rows.csv").write_text("site,y\n" + '"1",0\n"2",1\n' * 2500)
     model = ffm_gpu.FFMRegressor(n_epochs=1, device="cpu").fit(path, "y")
     with writing_numbers(folder / "predictions") as write:
         write(model.predict(path))
