@@ -15,7 +15,7 @@ import ffm_gpu
 from ffm_gpu.data.libffm.writer import writing_numbers
 from ffm_gpu.utils.jit import get_processor
 
-_N_ROWS = 600
+_N_ROWS, _N_IDS = 600, 100
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     start = time.perf_counter()
-    ids = np.random.default_rng(0).integers(100, size=(_N_ROWS, 6))
+    ids = np.random.default_rng(0).integers(_N_IDS, size=(_N_ROWS, 6))
     labels = (ids[:, 0] > ids[:, 1]).astype(int)
     with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         _use_ids(ids, labels, Path(folder))
@@ -35,11 +35,17 @@ def run(options: Namespace) -> None:
 
 
 def _use_ids(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:
-    for n_fields, n_factors in (6, 4), (6, 8), (2, 4), (2, 16):  # Each has its own loop.
-        ffm_gpu.write_libffm(ffm_gpu.Dataset.from_ids(ids[:, :n_fields], labels), folder / "rows")
+    one_hot = ids + _N_IDS * np.arange(ids.shape[1])
+    kinds = (one_hot, 1, (4, 8, 16)), (ids, ids / 7, (4, 8)), (ids[:, :2], 1, (4, 16))
+    for features, values, factor_counts in kinds:  # Each kind and count has its own loop.
+        data = ffm_gpu.Dataset.from_ids(features, labels, values=values * np.ones(features.shape))
+        ffm_gpu.write_libffm(data, folder / "rows")
         rows = ffm_gpu.Files(folder / "rows")
-        model = ffm_gpu.FFM.for_data(rows, n_factors=n_factors, device="cpu", n_jobs=1)
-        model.fit(rows, n_epochs=1)
+        for n_factors in factor_counts:
+            model = ffm_gpu.FFM.for_data(rows, n_factors=n_factors, device="cpu", n_jobs=1)
+            model.fit(rows, n_epochs=1).predict(rows)
+    model.save(folder / "model")
+    ffm_gpu.Scorer(folder / "model").predict([(0, feature, 1) for feature in range(_N_IDS)])
 
 
 def _use_table(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:

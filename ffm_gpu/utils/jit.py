@@ -103,7 +103,7 @@ def inlined(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a function that only compiled code calls. It becomes part of its callers.
 
     It counts no references, so it cannot allocate an array or return one. It is compiled anew for
-    each value of an argument named `n_lanes`, and for no other constant.
+    each value of an argument named `n_lanes`, and for no other constant or width of integer.
     """
     names = function.__code__.co_varnames
 
@@ -118,7 +118,7 @@ def inlined(function: Callable[P, T]) -> Callable[P, T]:
 
     def infer(typer: Any, *kinds: Any) -> Any:
         named = zip(names, kinds, strict=False)
-        return compile_for(*(k if name == "n_lanes" else types.unliteral(k) for name, k in named))
+        return compile_for(*(kind if name == "n_lanes" else _widen(kind) for name, kind in named))
 
     # Numba reads the parameters from the signature, and takes the first for its own.
     signature = inspect.signature(function)
@@ -126,6 +126,11 @@ def inlined(function: Callable[P, T]) -> Callable[P, T]:
     update_wrapper(infer, function)
     vars(infer)["__signature__"] = signature.replace(parameters=parameters)
     return cast(Callable[P, T], intrinsic(prefer_literal=True)(infer))
+
+
+def _widen(kind: Any) -> Any:
+    """The type of a constant in general, and int64 for int32, so that one compilation serves."""
+    return types.int64 if kind == types.int32 else types.unliteral(kind)
 
 
 def _compile_inlined(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tuple[Any, Lower]:
@@ -142,11 +147,23 @@ def _compile_inlined(function: Callable[..., Any], kinds: tuple[Any, ...]) -> tu
         def _finalize_final_module(self) -> None:
             self._finalized = True
 
+    class Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+        """Skips the passes for closures and array expressions, which such a function lacks."""
+
+        def define_pipelines(self) -> list[Any]:
+            manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+            skipped = "InlineClosureLikes", "NopythonRewrites"
+            manager.passes = [each for each in manager.passes if each[0].__name__ not in skipped]
+            manager.finalize()
+            return [manager]
+
     flags, target, typer = compiler.Flags(), cpu_target.target_context, cpu_target.typing_context
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.forceinline, flags.error_model = True, "numpy"
     library = Library(target.codegen(), function.__name__)
-    result = compiler.compile_extra(typer, target, function, kinds, None, flags, {}, library)
+    result = compiler.compile_extra(
+        typer, target, function, kinds, None, flags, {}, library, Pipeline
+    )
     description = result.fndesc
     library.finalize()  # A fault must show now, and not in a caller.
 

@@ -15,7 +15,7 @@ from llvmlite.binding import get_host_cpu_features
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ffm_gpu.backends.base import Layout, Weights, train_unfused
-from ffm_gpu.backends.cpu import CpuBackend, thin
+from ffm_gpu.backends.cpu import CpuBackend, one_hot, thin
 from ffm_gpu.backends.cpu import backend as module
 from ffm_gpu.backends.cpu.training import Batches
 from ffm_gpu.backends.rows import PADDING, Rows
@@ -248,7 +248,8 @@ def test_scores_from_a_read_only_unaligned_file(tmp_path):
     assert_array_equal(scores, problem.score(backend))
 
 
-def test_offsets_pass_32_bits(tmp_path):
+def test_offsets_pass_32_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(one_hot, "_MOST_WEIGHTS", 0)  # The small model takes the large one's path.
     small, large = Layout(3, 3, 4), Layout(3, 2**28 + 3, 4)
     problem = Problem.draw(9, small, "ids", 5)
     table = np.memmap(tmp_path / "table", np.float32, "w+", shape=large.shape)  # A sparse file.

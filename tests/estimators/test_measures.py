@@ -81,7 +81,10 @@ def test_a_bad_metric_is_refused(kind, metric, cause):
         kind(eval_metric=metric).fit(TABLE, LABELS)
 
 
-def test_group_auc_is_the_mean_of_the_groups_with_both_classes():
+@pytest.mark.parametrize("block_rows", [3, 50, 1000])
+@pytest.mark.parametrize("name", [int, str, lambda group: 2**70 + group])
+def test_group_auc_is_the_mean_of_the_groups_with_both_classes(name, block_rows, monkeypatch):
+    monkeypatch.setattr(metrics, "_BLOCK_ROWS", block_rows)
     rng = np.random.default_rng(0)
     labels, scores, groups = rng.integers([[2], [5], [40]], size=(3, 200))
     weights = 1 + rng.random(200)
@@ -89,6 +92,7 @@ def test_group_auc_is_the_mean_of_the_groups_with_both_classes():
     areas = [roc_auc_score(labels[m], scores[m], sample_weight=weights[m]) for m in masks]
     expected = np.average(areas, weights=[weights[mask].sum() for mask in masks])
     assert len(masks) < 40
+    groups = [name(group) for group in groups.tolist()]
     assert metrics.group_auc(labels, scores, groups, weights) == pytest.approx(expected)
     with pytest.raises(DataError, match="no group has both"):
         metrics.group_auc(labels, scores, labels)
