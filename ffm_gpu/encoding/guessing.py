@@ -392,7 +392,10 @@ def _choose_from_counts(name: str, sample: ColumnSample, counts: FieldStats) -> 
         # Snowflake ids have as many digits as nanoseconds.
         if unit is None or unit == "ns" or _judge_name(name) is False:
             return None
-        return Reading("time", unit) if _are_event_times(counts, UNITS[unit]) else None
+        steps = np.diff(sample.first_numbers[sample.first_numbers > 0])
+        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        is_likely = is_sorted or any(map(_TIME_WORD.fullmatch, _split_name(name)))
+        return Reading("time", unit) if _are_event_times(counts, UNITS[unit], is_likely) else None
     sizes = counts.counts.counts
     n_sparse = counts.n_values - sizes[sizes >= _ROWS_TO_LEARN_A_CELL].sum()
     if n_sparse < _MIN_SPARSE_SHARE * counts.n_values or not (separator := _find_separator(sample)):
@@ -553,8 +556,11 @@ def _recur_like_ids(sample: ColumnSample, ticks_per_second: float) -> bool:
     return bool((distinct / ticks_per_second % 60).any())
 
 
-def _are_event_times(counts: FieldStats, ticks_per_second: float) -> bool:
-    """Tell whether numbers lose nothing as times: they are whole hours, or hardly ever recur."""
+def _are_event_times(counts: FieldStats, ticks_per_second: float, is_likely: bool) -> bool:
+    """Tell whether numbers are times: they are whole hours, or hardly ever recur.
+
+    Large amounts hardly recur either, so the column's name or order must say so too: `is_likely`.
+    """
     values = counts.counts.select(counts.counts.numbers > 0)
     if len(values) <= _FEW_VALUES:
         return False
@@ -562,7 +568,7 @@ def _are_event_times(counts: FieldStats, ticks_per_second: float) -> bool:
     if not (seconds % 3600).any():
         return True
     spans_a_log = SECONDS_PER_DAY < np.ptp(seconds) < _LOG_SECONDS
-    return bool(spans_a_log and n_recurring < _MAX_RECURRING_SHARE * counts.n_values)
+    return bool(is_likely and spans_a_log and n_recurring < _MAX_RECURRING_SHARE * counts.n_values)
 
 
 def _has_points_for_thousands(sample: ColumnSample) -> bool:

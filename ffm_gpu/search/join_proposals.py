@@ -76,14 +76,18 @@ class _ScoreTest:
 
     def score(self, join: Parts) -> float:
         """Give the join's score in standard errors. A mean residual counts only with its sign."""
-        terms = self._list_terms(join) * self._valid
-        by_mean, by_novelty = terms.sum(axis=1) / np.sqrt((terms * terms).sum(axis=1) + _TINY)
+        products = self._list_terms(join) * self._valid
+        by_mean, by_novelty = (
+            each.sum() / math.sqrt(_dot(each, each) + _TINY) for each in products
+        )
         return math.hypot(max(by_mean, 0), by_novelty)
 
     def remove(self, join: Parts) -> None:
         """Leave of the validation residuals what `join` does not predict."""
         for term in self._list_terms(join):
-            self._valid = self._valid - term * (term * self._valid).sum() / (term @ term + _TINY)
+            self._valid = self._valid - term * (
+                _dot(term, self._valid) / (_dot(term, term) + _TINY)
+            )
 
     def _list_terms(self, join: Parts) -> Array:
         """Give both terms, in the shape (2, n_valid), each with the mean 0."""
@@ -96,6 +100,11 @@ class _ScoreTest:
             firsts, values = group(keys, len(keys))
             in_train, in_valid = np.split(values, [len(self._train)])
             sums, counts = (np.bincount(in_train, w, len(firsts)) for w in (self._train, None))
-            terms = np.stack([sums / (counts + _PRIOR_ROWS), counts == 0])[:, in_valid]
+            terms = np.stack([sums / (counts + _PRIOR_ROWS), counts == 0]).take(in_valid, axis=1)
             self._kept[join] = terms - terms.mean(axis=1, keepdims=True)
         return self._kept[join]
+
+
+def _dot(first: Array, second: Array) -> float:
+    """Give the dot product without BLAS, whose sums depend on its number of threads."""
+    return float(np.einsum("i,i", first, second))

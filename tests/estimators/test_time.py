@@ -266,3 +266,24 @@ def test_a_single_epoch_of_an_update_leaves_the_searched_penalty(given):
     chosen = model.best_params_["l2"]
     assert model.partial_fit(X, Y).model_.settings.l2 == given.get("l2", "auto")
     assert model.set_params(n_epochs=2).partial_fit(X, Y).model_.settings.l2 == chosen
+
+
+def test_large_amounts_are_not_taken_for_times():
+    turnover = (1e9 + 8e7 * DRAWS).astype(np.int64)
+    model = fit(pd.DataFrame({"turnover": turnover}), DRAWS > 0.5)
+    assert model.training_info_["validated_on"] == AT_RANDOM
+    assert model.evaluate(pd.DataFrame({"turnover": turnover}), DRAWS > 0.5)["auc"] > 0.95
+
+
+@pytest.mark.parametrize(("params", "goes_on"), [({}, False), ({"time": "none"}, True)])
+def test_a_search_on_noisy_later_rows_ends_after_the_penalty(params, goes_on):
+    trials = fit(X, search="auto", **params).trials_
+    assert len({trial.params["l2"] for trial in trials}) > 1
+    assert any(trial.params["n_factors"] > 4 for trial in trials) == goes_on
+
+
+def test_a_search_on_later_rows_goes_on_where_a_lower_penalty_wins():
+    first, second = np.random.default_rng(0).random((2, len(X)))
+    rows = pd.DataFrame({"when": X.when, "first": first, "second": second})
+    trials = fit(rows, first > second, search="auto", max_epochs=10).trials_
+    assert any(trial.params["n_factors"] > 4 for trial in trials)
