@@ -1,4 +1,4 @@
-"""Time one and two one-thread Dask workers on ctr-39: `python -m bench.dask`. See docs/dask.md."""
+"""Time one and two one-thread Dask workers on ctr-39: `python -m bench.dask`. See docs/speed.md."""
 
 import json
 import os

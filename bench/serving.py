@@ -1,4 +1,4 @@
-"""Time `Scorer`, and measure the exports: `python -m bench.serving`. See docs/serving.md."""
+"""Time `Scorer`, and measure the exports: `python -m bench.serving`. See docs/speed.md."""
 
 import json
 import math

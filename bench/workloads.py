@@ -21,7 +21,7 @@ CTR_39 = (
 """How many features each field has: 13 binned counts and 26 categories, as in Criteo's log."""
 
 LOGS = Path(__file__).parents[1] / "build" / "logs"
-"""Where real logs lie, in the form that docs/quality.md gives. Their terms keep them out of git."""
+"""Where real logs lie, in the form that bench/README.md gives. Their terms keep them out of git."""
 
 _VALID_START = 2**40  # Validation rows lie beyond any training rows of the log.
 

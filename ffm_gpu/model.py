@@ -79,7 +79,7 @@ class FFM:
         Penalty on each use of a weight. Raise it if validation loss turns up after one epoch.
         "auto" suits the rows under AdaGrad's automatic rate, and is otherwise 2e-5.
     optimizer : {"adagrad", "sgd", "ftrl", "adam"}, default="adagrad"
-        "ftrl" is AdaGrad with `l1`. docs/optimizers.md says when to choose which.
+        "ftrl" is AdaGrad with `l1`. docs/models.md says when to choose which.
     normalize : bool, default=True
         Scale each row to unit length.
     linear : bool, default=True
@@ -95,7 +95,7 @@ class FFM:
         Fixes the start values and the order of rows, alike on every device.
     loss : {"logistic", "softmax", "squared", "poisson", "tweedie"}, default="logistic"
         For two classes, several classes, any number, counts, or amounts that are often 0. The
-        regression losses are half the squared error or the deviance. See docs/objectives.md.
+        regression losses are half the squared error or the deviance. See docs/models.md.
     n_classes : int, optional
         For the softmax loss, up to 100. Labels are then 0, 1, 2, ..., and scores have a column for
         each class. `FFM.for_data` finds it. Memory and time grow in proportion.
@@ -113,7 +113,7 @@ class FFM:
         For "ftrl": a weight is exactly 0 until its summed gradient passes this. "auto" is mild.
     field_aware : bool, default=True
         False gives a plain factorization machine, with one vector for each feature, so that memory
-        and time do not grow with the fields. It also reads libsvm text. See docs/fm.md.
+        and time do not grow with the fields. It also reads libsvm text. See docs/models.md.
 
     Attributes
     ----------

@@ -14,13 +14,16 @@ import re
 import shutil
 import subprocess
 import sys
+from ast import literal_eval
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import matplotlib
 import pytest
 from matplotlib import pyplot
+from sklearn.metrics import log_loss
 
 from tests.conftest import has_gpu
 
@@ -57,7 +60,7 @@ def run_guide(guide, folder):
     """Each block that could run, with what it printed."""
     text, variables, results = guide.read_text(encoding="utf-8"), {}, []
     matplotlib.use("agg")
-    with chdir(folder):
+    with chdir(folder), patch.dict(os.environ, MLFLOW_DISABLE_TELEMETRY="true"):
         for block in BLOCK.finditer(text):
             if not is_available(block["needs"]):
                 continue
@@ -81,6 +84,19 @@ def test_a_guide_runs_and_draws_its_pictures(guide, tmp_path):
     for name in PICTURE.findall(text):
         assert (tmp_path / name).is_file(), f"the guide's code does not save {name}"
         assert (DOCS / "images" / name).is_file(), "run python -m tests.test_guides"
+
+
+def test_the_readmes_example_beats_a_constant_on_later_rows(tmp_path):
+    readme, variables = DOCS.parent / "README.md", {}
+    blocks = BLOCK.finditer(readme.read_text(encoding="utf-8"))
+    (code,) = (block["code"] for block in blocks if block["language"] == "python")
+    with chdir(tmp_path):
+        measures, probability = map(
+            literal_eval, run_python(code, variables, readme, 0).splitlines()
+        )
+    past, later = (variables[name]["late"].to_numpy() for name in ("past", "later"))
+    assert measures["log_loss"] < log_loss(later, [past.mean()] * len(later))
+    assert 0 < probability < 1
 
 
 def renew(guide):

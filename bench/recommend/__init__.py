@@ -1,1 +1,1 @@
-"""`FFMRecommender` beside implicit's ALS and LightFM's WARP. See docs/recommending.md."""
+"""`FFMRecommender` beside implicit's ALS and LightFM's WARP. See bench/README.md."""

@@ -1,4 +1,4 @@
-"""Train and score one model on the workers of a Dask cluster. See docs/dask.md.
+"""Train and score one model on the workers of a Dask cluster. See docs/gpu.md.
 
 Each worker holds a shard of the weights (`backends/shards.py`) and sees every row. It runs the
 usual `training.fit`, on a backend that sums the shards' scores in the middle of each step.

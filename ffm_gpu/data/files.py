@@ -35,7 +35,7 @@ class TextFormat(NamedTuple):
 
 
 class Files:
-    """One file or many, whose rows need not fit in memory. See docs/streaming.md.
+    """One file or many, whose rows need not fit in memory. See docs/files.md.
 
     An `FFM` reads them as libffm text, and an estimator as tables: CSV and its kin, JSON Lines,
     Parquet or ORC. A name that ends in .gz, .bz2, .xz, .zst, .lz4 or .zip is unpacked. Rows that

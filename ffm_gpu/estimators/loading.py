@@ -113,7 +113,7 @@ def export_onnx(model: Any, path: PathLike, *, raw: bool = False) -> None:
     """Write an ONNX graph, for a service in any language. It needs the extra `onnx`.
 
     Its outputs are `raw`, the logit or the regression value, and `prediction`. Weights beyond 1 GB
-    go to a second file, `path` + ".data". docs/onnx.md has the details.
+    go to a second file, `path` + ".data". docs/interchange.md has the details.
 
     A model that was trained with an offset has a further float64 input for it. Several classes
     have a column each in both outputs, in the order of `classes_`.

@@ -333,14 +333,14 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     l1 : float or "auto", default="auto"
         For "ftrl": a weight is exactly 0 until its summed gradient passes this. "auto" is mild.
     optimizer : {"adagrad", "sgd", "ftrl", "adam"}, default="adagrad"
-        "ftrl" is AdaGrad with `l1`. docs/optimizers.md says when to choose which.
+        "ftrl" is AdaGrad with `l1`. docs/models.md says when to choose which.
     normalize : bool, default=True
         Scale each row to unit length.
     linear : bool, default=True
         False drops the bias and the linear weights, which leaves libffm's model.
     field_aware : bool, default=True
         False gives a plain factorization machine, with one vector for each feature, so that memory
-        and time do not grow with the fields. See docs/fm.md.
+        and time do not grow with the fields. See docs/models.md.
     batch_size : int or "auto", default="auto"
         Rows per step. "auto" grows with the data, up to 65,536; a GPU needs thousands.
     n_epochs : int, optional
@@ -354,7 +354,7 @@ class FFMClassifier(ClassifierMixin, ClassifierParams, FFMEstimator):  # type: i
     time : str, default="auto"
         The column of event times, by which the latest rows validate; "rows" if the rows' own order
         is that of time; or "none" to validate on random rows. "auto" looks for the column.
-        `training_info_["validated_on"]` tells the outcome. See docs/time.md.
+        `training_info_["validated_on"]` tells the outcome. See docs/training.md.
     roles : dict, optional
         Overrides how columns are read, as in `{"user": "hash", "date.hour": "ignore"}`.
         `help(Encoder)` lists the roles.

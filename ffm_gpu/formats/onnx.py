@@ -1,4 +1,4 @@
-"""The scoring formula as an ONNX graph of standard operators. See docs/onnx.md.
+"""The scoring formula as an ONNX graph of standard operators. See docs/interchange.md.
 
 `write_onnx` takes entries in any order, and visits every pair of them. `add_scores_by_field` takes
 entries whose fields are known when the graph is built, and so can first add up each field's.

@@ -1,4 +1,4 @@
-"""Read the binary models of libffm and xLearn, and write libffm's. See docs/interchange.md.
+"""Read the binary models of libffm and xLearn, and write libffm's. See docs/model-file.md.
 
 libffm's file has its sizes and its normalisation flag, then a body of vectors. It has no magic
 number, and does not say whether the SSE or the scalar build wrote it. xLearn's has two names, six

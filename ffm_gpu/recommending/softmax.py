@@ -39,7 +39,7 @@ from ffm_gpu.utils.hashing import Purpose, derive_key
 
 NDCG = Metric("ndcg", lambda *_: math.nan, greater_is_better=True)  # `Retriever` computes it.
 
-# The constants were chosen on the validation rows of the logs in docs/recommending.md.
+# The constants were chosen on the validation rows of the logs in bench/README.md.
 _RATE, _INITIAL_ACCUMULATOR = 0.1, 1.0
 _SHARE_WITHOUT_CONTEXT = 0.2  # of the queries, so that the model can do without one
 # A step's scores are its queries times its items. This balances them against the updates.

@@ -1,4 +1,4 @@
-"""Choose hyperparameters by trial fits. See docs/search.md.
+"""Choose hyperparameters by trial fits. See docs/training.md.
 
 trials          the one search, given a fit, a measure and a table of steps; start here
 strategy        those three for the estimators

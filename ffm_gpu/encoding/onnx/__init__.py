@@ -1,4 +1,4 @@
-"""A fitted encoder as the first part of an ONNX graph. See docs/onnx.md.
+"""A fitted encoder as the first part of an ONNX graph. See docs/interchange.md.
 
 export   choose each column's input, and put the graph together; start here
 text     strings as ids and numbers, however they are spelled
