@@ -15,7 +15,7 @@ from ffm_gpu.flights import load_flights
 CRITEO_ROWS = 45_840_617
 
 LOGS = Path(__file__).parents[1] / "build" / "logs"
-"""Where real logs lie, in the form that docs/quality.md gives. Their terms keep them out of git."""
+"""Where real logs lie, in the form that bench/README.md gives. Their terms keep them out of git."""
 
 _VALID_START = 2**40  # Validation rows lie beyond any training rows of the log.
 
