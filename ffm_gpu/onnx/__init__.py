@@ -1,4 +1,4 @@
-"""Export a model as an ONNX graph, on entries or on raw columns. See docs/onnx.md.
+"""Export a model as an ONNX graph, on entries or on raw columns. See docs/interchange.md.
 
 graph        builds graphs from expressions like NumPy's, and writes them
 scores       the scoring formula, which is all of a graph on entries
