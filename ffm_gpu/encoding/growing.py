@@ -19,7 +19,7 @@ from ffm_gpu.encoding.encoder import Encoder
 from ffm_gpu.encoding.faults import find_doubtful_columns
 from ffm_gpu.encoding.field_fitter import FieldFitter, add_counts, grow_field
 from ffm_gpu.encoding.fields import RARE, Field
-from ffm_gpu.encoding.forgetting import forget, stop_forgetting
+from ffm_gpu.encoding.forgetting import stop_forgetting
 from ffm_gpu.encoding.joins import list_codes
 from ffm_gpu.encoding.passes import FittedColumns, TableBlock, fit_columns, merge_copies
 from ffm_gpu.encoding.values import Kind, Values
@@ -34,7 +34,7 @@ def grow(
     old: Encoder,
     blocks: Iterable[TableBlock],
     budget: Budget,
-    forget_after: int | None = None,
+    forgets: bool = False,
     roles: Mapping[Any, str] | None = None,
     unused: Collection[str | None] = (),
 ) -> tuple[Encoder, FittedColumns, Renumbering | None]:
@@ -45,9 +45,10 @@ def grow(
     has had no value gets its reading now, and the others keep theirs. `old` does not change.
 
     Growing copies the model. So after it has grown, a large one only counts the values of small
-    calls, until their rows together are worth the copy. It forgets no sooner either.
+    calls, until their rows together are worth the copy. A caller that `forgets` does so
+    only after a growth.
     """
-    old = stop_forgetting(old) if old.n_rows_seen and not forget_after else old
+    old = stop_forgetting(old) if old.n_rows_seen and not forgets else old
     old_starts, fitters = old.starts, dict[str, ColumnFitter]()
     matched, blank = _MatchedBlocks(old, blocks, roles, unused), old.find_blank_columns()
 
@@ -103,7 +104,7 @@ def grow(
         new.joins = replace(joins, fields=fields)
     if not grows:
         new.n_rows_since_growth = old.n_rows_since_growth + fitted.n_originals
-        new.n_rows_seen += fitted.n_rows if forget_after else 0
+        new.n_rows_seen += fitted.n_rows if forgets else 0
         return new, fitted, None
 
     if old.crosses:
@@ -116,9 +117,6 @@ def grow(
     if has_new_fields:
         _warn_of_new_columns(new, columns, matched.source)
         new, renumbering = _add_fields(new, columns, renumbering)
-    if forget_after:
-        new, kept = forget(new, blocks, fitted.n_rows, forget_after)
-        renumbering = renumbering.keep(kept)
     check_integer("n_features", new.n_features, most=MAX_FEATURES)
     return new, fitted, renumbering
 

@@ -394,7 +394,7 @@ def _choose_from_counts(name: str, sample: ColumnSample, counts: FieldStats) -> 
         if unit is None or unit == "ns" or _judge_name(name) is False:
             return None
         steps = np.diff(sample.first_numbers[sample.first_numbers > 0])
-        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        is_sorted = bool((steps >= 0).all() or (steps <= 0).all())
         is_likely = is_sorted or any(map(_TIME_WORD.fullmatch, _split_name(name)))
         return Reading("time", unit) if _are_event_times(counts, UNITS[unit], is_likely) else None
     sizes = counts.counts.counts

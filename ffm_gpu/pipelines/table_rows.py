@@ -184,7 +184,7 @@ class TableRows:
         if earlier and earlier.encoder:
             not_inputs = earlier.label, earlier.weight, earlier.offset
             self.encoder, fitted, renumbering = grow(
-                earlier.encoder, blocks, budget, params.forget_after, params.roles, not_inputs
+                earlier.encoder, blocks, budget, bool(params.forget_after), params.roles, not_inputs
             )
             self.growth = renumbering or False
             if has_grown_for(earlier.model.state, call.checkpoint):
@@ -248,11 +248,8 @@ class TableRows:
     def encode(self) -> tuple[RowSource, RowSource | None]:
         """Give the training and the validation rows as a model takes them."""
         call = self._call
-        if (forget_after := call.params.forget_after) and not call.earlier:
-            rows = self._blocks.read(), self._n_rows_with_copies
-            timeline = self.place_all_rows() if self._order and self._order.time else None
-            ranks = timeline.positions.argsort(kind="stable").argsort() if timeline else None
-            self.encoder, _ = forget(self.encoder, *rows, forget_after, ranks)
+        if call.params.forget_after and (self.growth or not call.earlier):
+            self._forget(call.params.forget_after)
         masking = Masking(self.n_rows, self._seed)
         data, eval_set = self._blocks.encode(self.encoder, self._read_in_order(), masking)
 
@@ -286,6 +283,15 @@ class TableRows:
     def make_pipeline(self, model: FFM, trial_encoder: Encoder | None = None) -> Pipeline:
         time = self._order.name if self._order else None
         return self._blocks.make_pipeline(model, trial_encoder or self.encoder, time)
+
+    def _forget(self, forget_after: int) -> None:
+        """Drop the values that the latest rows lack."""
+        rows = self._blocks.read(), self._n_rows_with_copies
+        timeline = self.place_all_rows() if self._order and self._order.time else None
+        ranks = timeline.positions.argsort(kind="stable").argsort() if timeline else None
+        self.encoder, kept = forget(self.encoder, *rows, forget_after, ranks)
+        if isinstance(self.growth, Renumbering):
+            self.growth = self.growth.keep(kept)
 
     def _finish_encoder(self, encoder: Encoder) -> None:
         """Choose among the fields of its columns, and fit its joins and crosses on them."""

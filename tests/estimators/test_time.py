@@ -163,6 +163,9 @@ def test_forgetting_goes_by_the_times():
     model = fit(rows[::-1], Y[::-1], forget_after=390)
     assert sorted(model.encoder_.get_names("ad")["value"].to_pylist()) == ["ad 8", "ad 9"]
 
+    model = fit(rows[:1000], Y[:1000], forget_after=390).partial_fit(rows[:999:-1], Y[:999:-1])
+    assert sorted(model.encoder_.get_names("ad")["value"].to_pylist()) == ["ad 8", "ad 9"]
+
 
 def test_the_search_finds_that_a_pair_recurs_and_its_choice_is_repeated_and_served(tmp_path):
     """A row is likelier to be positive if its user has met its item before."""
