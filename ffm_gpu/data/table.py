@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.dtypes import ObjectDType
 
 from ffm_gpu.data import arrow
-from ffm_gpu.data.distinct import FEWEST_ROWS, Distinct
+from ffm_gpu.data.distinct import FEWEST_ROWS, Distinct, RowIds
 from ffm_gpu.data.files import is_lazy_table
 from ffm_gpu.errors import DataError
 from ffm_gpu.utils.arrays import Array, as_array, move
@@ -56,20 +56,20 @@ class CodedColumn:
 
     def __init__(self, given: Any, kind: pa.DataType | None = None) -> None:
         self.chunks, self.type = given, kind
-        self._distinct = given if isinstance(given, Distinct) else None
+        self.distinct = given if isinstance(given, Distinct) else None
 
     def get_distinct(self) -> Distinct:
-        if self._distinct is None:
+        if self.distinct is None:
             if self.type is None:
                 distinct = Distinct.of(as_cells(self.chunks))
             else:
                 distinct = Distinct.of_chunks(self.chunks, self.type)
             is_short = distinct.ids.places is None and len(distinct.cells) < FEWEST_ROWS
-            self._distinct, self.chunks = distinct._replace(parsed={} if is_short else None), []
-        return self._distinct
+            self.distinct, self.chunks = distinct._replace(parsed={} if is_short else None), []
+        return self.distinct
 
     def decode(self) -> pa.Array | pa.ChunkedArray:
-        if self.type is None and self._distinct is None:
+        if self.type is None and self.distinct is None:
             return as_cells(self.chunks)
         return self.get_distinct().decode()
 
@@ -176,9 +176,15 @@ class Table:
         with self.blame(name):
             return as_cells(self.columns[name])
 
-    def distinct(self, name: str) -> Distinct:
-        if not isinstance(column := self.columns.get(name), CodedColumn):
-            return Distinct.of(self.cells(name))
+    def distinct(self, name: str, may_hash: bool = True) -> Distinct:
+        column = self.columns.get(name)
+        if not (isinstance(column, CodedColumn) and (may_hash or column.distinct)):
+            cells = self.cells(name)
+            return (
+                Distinct.of(cells)
+                if may_hash
+                else Distinct(arrow.whole(cells), RowIds(), cells.type)
+            )
         with self.blame(name):
             return column.get_distinct()
 

@@ -178,8 +178,6 @@ class TableFiles:
                 )
             else:
                 tables = self._read_text(source, expected.without(partitions))
-                if expected.needs_label:
-                    tables = (drop_empty_rows(table).in_arrow() for table in tables)
             for table in tables:
                 yield _add_partitions(table, partitions)
 
@@ -463,7 +461,8 @@ def drop_empty_rows(table: Table) -> Table:
         return table
     is_filled = np.zeros(table.n_rows, dtype=bool)
     for name in table.columns:
-        is_filled |= np.diff(arrow.bytes_of(arrow.whole(table.cells(name)))[0]) > 0
+        cells, ids, *_ = table.distinct(name, may_hash=False)
+        is_filled |= ids.spread(np.diff(arrow.bytes_of(cells)[0]) > 0)
         if is_filled.all():
             break
     return table.select(is_filled)

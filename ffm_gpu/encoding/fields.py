@@ -44,7 +44,6 @@ _PLACES = "keys", "edges", "coarse_edges", "n_keys", "n_features", "number", "fi
 FIELD = np.dtype([*((name, np.int64) for name in _PLACES), *_ITEMS], align=True)
 """A `Field` as compiled code reads it, with the addresses of its arrays. A `Plan` numbers it."""
 
-_NO_KEYS = np.empty(0, np.uint64)
 _RARE_SHARE, _ENOUGH_RARE_ROWS = 0.005, 1000  # to train the rare feature
 MAX_VALUE = 1e30
 BLEND_STEPS = 256  # So rounding a number, as to float32, all but never changes its entries.
@@ -190,14 +189,18 @@ class Field:
         return {name: value for name, value in vars(self).items() if name != "struct"}
 
     def find_slots(self, values: Values) -> Slots:
-        slots = _find_slots(self.struct, values.keys, values.numbers)
+        """Find the values' slots as `find_slot` does, but through an index of the keys."""
+        if self.hash_size:
+            slots = (values.keys % np.uint64(self.hash_size)).astype(np.int32)
+            return Slots(slots, places=values.ids.places)
+        slots = _to_slots(self.struct, self.known.find(values.keys), values.numbers)
         if self.method != "integer":
             is_rare = slots == RARE
         else:  # A binned integer is rare too if its bin says little: an id, or one out of range.
             is_rare, numbers = slots <= self.n_bins, values.numbers
             if not self.is_id:
                 is_rare &= (slots == RARE) | (numbers < self.lowest) | (numbers > self.highest)
-        n_rare = 0 if self.hash_size else values.ids.count(is_rare)
+        n_rare = values.ids.count(is_rare)
         return Slots(
             slots, values.numbers if self.n_bins else None, values.ids.places, n_rare=n_rare
         )
@@ -235,9 +238,7 @@ class Field:
 
     def find_fallbacks(self, numbers: Array) -> Array:
         """The slots of values that have no feature of their own."""
-        if not self.n_bins:
-            return np.full(len(numbers), RARE, dtype=np.int32)
-        return _find_slots(self.struct, _NO_KEYS, numbers)
+        return _to_slots(self.struct, np.full(len(numbers), ABSENT, np.int32), numbers)
 
     def merge_rare_counts(self) -> RareCounts:
         """The rare counts in one part, with each value in its latest place."""
@@ -319,9 +320,15 @@ def find_fallback(field: Any, number: float) -> int:
 
 @inlined
 def find_slot(field: Any, key: np.uint64, number: float) -> Any:
+    """Find one value's slot by binary search, since an index would have to read all the keys."""
     if field.hash_size:
         return np.int64(key % np.uint64(field.hash_size))
     place = search_key(view(field.keys, field.n_keys, np.uint64), key)
+    return _to_slot(field, place, number)
+
+
+@inlined
+def _to_slot(field: Any, place: int, number: float) -> Any:
     if place == ABSENT:
         return find_fallback(field, number)
     return field.n_features - field.n_keys + place
@@ -364,15 +371,11 @@ def write_entries(
 
 
 @compiled
-def _find_slots(struct: Array, keys: Array, numbers: Array) -> Array:
-    """Find each value's slot, or without `keys` its fallback."""
-    slots, field = np.empty(len(numbers), np.int32), struct[0]
-    for value in range(len(numbers)):
-        number = numbers[value]
-        slots[value] = (
-            find_slot(field, keys[value], number) if len(keys) else find_fallback(field, number)
-        )
-    return slots
+def _to_slots(struct: Array, places: Array, numbers: Array) -> Array:
+    """Turn the places of values among the known keys into their slots, in place."""
+    for value in range(len(places)):
+        places[value] = _to_slot(struct[0], places[value], numbers[value])
+    return places
 
 
 @compiled

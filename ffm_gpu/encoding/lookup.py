@@ -11,8 +11,6 @@ from ffm_gpu.utils.jit import compiled, inlined
 
 ABSENT = -1
 
-_N_GUESSES, _NEAR = 4, 8  # So many guesses come so near to nearly any of ten million keys.
-
 
 class KeySet:
     """Finds keys in the sorted array `keys`."""
@@ -25,7 +23,9 @@ class KeySet:
 
     def find(self, wanted: Array) -> Array:
         """The place of each key, or `ABSENT`, as int32."""
-        return _find_keys(self.keys, wanted)
+        if not len(self):
+            return np.full(len(wanted), ABSENT, dtype=np.int32)
+        return _find_keys(self.keys, *self._index, wanted)
 
     def has(self, wanted: Array) -> Array:
         return self.find(wanted) != ABSENT
@@ -34,12 +34,30 @@ class KeySet:
     def fingerprint(self) -> str:
         return fingerprint(self.keys)
 
+    @cached_property
+    def _index(self) -> tuple[Array, np.uint64]:
+        """Where the keys with each prefix start. Keys are uniform, so few share a prefix."""
+        n_bits = len(self).bit_length() + 1
+        shift = np.uint64(64 - n_bits)
+        starts = np.zeros(2**n_bits + 1, dtype=np.int32)
+        prefixes = (self.keys >> shift).view(np.int64)
+        np.bincount(prefixes, minlength=2**n_bits).cumsum(out=starts[1:])
+        return starts, shift
+
 
 @compiled
-def _find_keys(keys: Array, wanted: Array) -> Array:
-    places = np.empty(len(wanted), dtype=np.int32)
+def _find_keys(keys: Array, starts: Array, shift: np.uint64, wanted: Array) -> Array:
+    """Few prefixes have more than two keys. Those two take no branch, which would be random."""
+    places, last = np.empty(len(wanted), dtype=np.int32), np.uint32(len(keys) - 1)
     for row in range(len(wanted)):
-        places[row] = search_key(keys, wanted[row])
+        key = wanted[row]
+        place = np.uint32(starts[key >> shift])
+        place = np.uint32(place + (keys[place if place < last else last] < key))
+        place = np.uint32(place + (keys[place if place < last else last] < key))
+        place = place if place < last else last
+        while (keys[place] < key) & (place < last):
+            place = np.uint32(place + 1)
+        places[row] = (np.int64(place) + 1) * (keys[place] == key) + ABSENT
     return places
 
 
@@ -56,19 +74,8 @@ def count_at_most(items: Array, limit: Any) -> int:
 
 @inlined
 def search_key(keys: Array, key: np.uint64) -> int:
-    """Find one key's place, or give `ABSENT`. An index would have to read all the keys.
-
-    Keys are uniform, so a few steps of interpolation lead close to it.
-    """
-    low, high = 0, len(keys)
-    if high > 4 * _NEAR:
-        last, scale, place = high - 1, high / 2.0**63, 0
-        for _ in range(_N_GUESSES):
-            gap = np.int64(key >> np.uint64(1)) - np.int64(keys[np.uint64(place)] >> np.uint64(1))
-            place = min(max(place + int(gap * scale), _NEAR), last - _NEAR)
-        if (keys[place - _NEAR] <= key) & (key < keys[place + _NEAR]):
-            low, high = place - _NEAR, place + _NEAR
-    place = low + count_at_most(keys[low:high], key) - 1
+    """`KeySet.find` for one key, with no index, which would read all the keys."""
+    place = count_at_most(keys, key) - 1
     return place if place >= 0 and keys[place] == key else ABSENT
 
 

@@ -28,7 +28,7 @@ from ffm_gpu.encoding.fields import (
     view,
     write_entries,
 )
-from ffm_gpu.encoding.joins import MAX_PARTS, Joins, hash_join
+from ffm_gpu.encoding.joins import MAX_PARTS, Joins, hash_join, hash_joins
 from ffm_gpu.encoding.values import mix
 from ffm_gpu.utils import threads
 from ffm_gpu.utils.arrays import Array
@@ -49,7 +49,7 @@ _SLOT_TYPES = {
 }
 _ADDRESSES = np.dtype([(name, np.int64) for name in (*_SLOT_TYPES, "first_mask")])
 _NO_INTS, _NO_VALUES, _NO_MASKS = (np.empty(0, kind) for kind in (np.int32, np.float32, np.uint8))
-_NO_FIRSTS = np.empty((0, 0), np.int32)
+_NO_SLOTS = np.empty((0, 0), np.int32)
 
 
 class Plan:
@@ -61,7 +61,7 @@ class Plan:
     def __init__(
         self, columns: dict[str, Column], joins: Joins | None = None, crosses: Crosses | None = None
     ) -> None:
-        self.columns, self._crosses = columns, crosses
+        self.columns, self._joins, self._crosses = columns, joins, crosses
         self._fields = [field for column in columns.values() for field in column.fields.values()]
         self._joined = list(joins.fields.values()) if joins else []
         structs, n_features = _list_structs(self._fields + self._joined)
@@ -136,9 +136,7 @@ class Plan:
         if not self.has_combinations:
             return rows
         n_rows, n_fields, n_joins = len(rows), len(self._fields), len(self._joined)
-        firsts, masks = _NO_FIRSTS, _NO_MASKS
-        if n_joins and unmasked is not rows:
-            firsts = list_features(unmasked)
+        masks = np.zeros(n_joins * n_rows, np.uint8)
         if n_joins and masking:
             first = _FIRST_JOIN_STREAM + masking.n_earlier * n_joins
             streams = range(first, first + n_joins)
@@ -149,7 +147,13 @@ class Plan:
         offsets, fields, features, values = added = self._allocate(given, is_grid, is_plain)
 
         def append_span(span: slice) -> None:
-            tables = self._no_context, self._no_context, firsts, masks, *self._combinations
+            slots = _NO_SLOTS
+            if joins := self._joins:
+                firsts = list_features(unmasked.between(span.start, span.stop))
+                pairs = zip(self._joined, hash_joins(firsts, joins.parts, joins.codes), strict=True)
+                slots = np.stack([field.first_known + field.known.find(k) for field, k in pairs])
+                slots[masks.reshape(n_joins, n_rows)[:, span] > 0] = RARE  # as `ABSENT` has become
+            tables = self._no_context, self._no_context, slots, *self._combinations
             _append_combinations(span.start, span.stop, given, added, *tables)
 
         threads.map_spans(append_span, n_rows, n_jobs)
@@ -167,7 +171,7 @@ class Plan:
         if context:
             (fields, features), firsts, lasts = context, firsts.copy(), lasts.copy()
             firsts[fields[::-1]], lasts[fields] = features[::-1], features
-        added, tables = self._allocate(given), (_NO_FIRSTS, _NO_MASKS, *self._combinations)
+        added, tables = self._allocate(given), (_NO_SLOTS, *self._combinations)
         _append_combinations(0, len(given[0]) - 1, given, added, firsts, lasts, *tables)
         return added
 
@@ -332,8 +336,7 @@ def _append_combinations(
     added: Entries,
     context_firsts: Array,
     context_lasts: Array,
-    unmasked_firsts: Array,
-    masks: Array,
+    join_slots: Array,
     joins: Array,
     parts: Array,
     codes: Array,
@@ -343,11 +346,12 @@ def _append_combinations(
 ) -> None:
     """Copy the `given` rows from `start` to `stop` to `added`, each with its combinations.
 
-    Joins take each field's first feature, which is the finest, and crosses its last.
+    Joins take each field's first feature, which is the finest, and crosses its last. Without
+    `join_slots`, by join and row, it finds them itself.
     """
     (offsets, fields, features, values), (ends, new_fields, new_features, new_values) = given, added
     firsts, lasts = np.empty(len(context_firsts), np.int32), np.empty(len(context_lasts), np.int32)
-    n_rows, end = len(offsets) - 1, offsets[start] + (len(joins) + len(splits)) * start
+    end = offsets[start] + (len(joins) + len(splits)) * start
     for row in range(start, stop):
         ends[row], previous = end, PADDING
         for field in range(len(firsts)):
@@ -356,18 +360,17 @@ def _append_combinations(
             field = fields[entry] if len(fields) else entry - offsets[row]
             new_features[end] = lasts[field] = features[entry]
             if field != previous:
-                firsts[field] = (
-                    unmasked_firsts[row, field] if unmasked_firsts.size else lasts[field]
-                )
+                firsts[field] = lasts[field]
             if len(new_fields):
                 new_fields[end] = field
             if len(new_values):
                 new_values[end] = values[entry] if len(values) else 1
             previous, end = field, end + 1
         for join in range(len(joins)):
-            slot = find_slot(joins[join], hash_join(firsts, parts[join], codes), np.nan)
-            if len(masks) and masks[join * n_rows + row]:
-                slot = RARE
+            if join_slots.size:
+                slot = join_slots[join, row - start]
+            else:
+                slot = find_slot(joins[join], hash_join(firsts, parts[join], codes), np.nan)
             end = write_entries(
                 joins[join], slot, np.nan, new_fields, new_features, new_values, end
             )

@@ -126,7 +126,7 @@ class Source:
     def _read_tables(self) -> Iterator[Table]:
         """Give the tables that have any rows, less those outside the selection."""
         source, n_rows = "X", 0
-        for table in self.tables:
+        for table in map(drop_empty_rows, self.tables):
             source, start, n_rows = table.source, n_rows, n_rows + table.n_rows
             if self.select:
                 table = table.select(self.select(start, n_rows))
