@@ -3,11 +3,12 @@
 import shutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Program(ABC):
 
     epoch_line = r"^ *\d+ +[\d.]+ +(?P<loss>[\d.]+)"
     """Matches the line that ends an epoch. With a validation file, `loss` is its loss."""
+
+    environment: Mapping[str, str] | None = None
 
     @abstractmethod
     def train(self, trial: Trial, data: Path, n_epochs: int, valid: Path | None = None) -> Command:
@@ -54,7 +57,8 @@ class Program(ABC):
             return bool(losses) and losses[-1] > min(losses)
 
         train, valid = trial.text_files()
-        points = curve(_run(self.train(trial, train, _RACE_EPOCHS, valid), trial, until=rose))
+        command = self.train(trial, train, _RACE_EPOCHS, valid)
+        points = curve(_run(self, command, trial, until=rose))
         yield Figures(curve=points, loss=min(loss for _, loss in points))
 
 
@@ -63,6 +67,9 @@ class Peer(Program):
 
     parse_lines: tuple[str, str]
     """Match the lines before and after the training file is parsed."""
+
+    # NumPy asks for huge pages, and with this a peer's malloc does too. They save it up to 15%.
+    environment = MappingProxyType({"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
     def speed(self, trial: Trial) -> Iterator[Figures]:
         transcript, loss = _train_and_predict(self, trial)
@@ -87,7 +94,7 @@ class Peer(Program):
         stub.write_text(f"1 0:0:1 {train.n_fields - 1}:{train.n_features - 1}:1\n" * 2)
         command = self.train(trial, stub, _MANY_EPOCHS, trial.text_files()[1])
         passes = _run(
-            command, trial, until=lambda seen: timed_enough(seen.moments(self.epoch_line))
+            self, command, trial, until=lambda seen: timed_enough(seen.moments(self.epoch_line))
         )
         return median_gap(passes.moments(self.epoch_line))
 
@@ -165,9 +172,10 @@ def _find(name: str, trial: Trial) -> str | None:
     return shutil.which(name, path=trial.search_path)
 
 
-def _run(command: Command, trial: Trial, **options: Any) -> Transcript:
+def _run(program: Program, command: Command, trial: Trial, **options: Any) -> Transcript:
     with TemporaryDirectory(dir=trial.folder) as folder:
-        return process.run(command, Path(folder), trial.deadline, **options).checked()
+        ran = process.run(command, Path(folder), trial.deadline, program.environment, **options)
+        return ran.checked()
 
 
 @cache
@@ -177,7 +185,8 @@ def _train_and_predict(program: Program, trial: Trial) -> tuple[Transcript, floa
     commands = (program.train(trial, train, trial.n_epochs), program.predict(trial, valid))
     with TemporaryDirectory(dir=trial.folder) as name:
         folder = Path(name)
-        training, _ = (process.run(each, folder, trial.deadline).checked() for each in commands)
+        run = partial(process.run, folder=folder, deadline=trial.deadline)
+        training, _ = (run(each, environment=program.environment).checked() for each in commands)
         probabilities = np.loadtxt(folder / _PREDICTIONS, ndmin=1)
     return training, log_loss(trial.datasets()[1].labels, probabilities)
 
@@ -186,4 +195,4 @@ def _train_and_predict(program: Program, trial: Trial) -> tuple[Transcript, floa
 def _warm_up(program: Program, trial: Trial) -> None:
     sample = trial.folder / "sample.ffm"
     write_libffm(trial.workload.split(1_000)[0], sample)
-    _run(program.train(trial, sample, 1, sample), trial)
+    _run(program, program.train(trial, sample, 1, sample), trial)

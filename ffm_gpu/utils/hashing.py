@@ -11,7 +11,7 @@ import numpy as np
 
 GAMMA = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIERS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
-_FEISTEL_ROUNDS = 6
+FEISTEL_ROUNDS = 6
 
 
 def mix(key: Any, index: Any) -> Any:
@@ -54,7 +54,7 @@ def permute(key: Any, index: Any, half_bits: Any) -> Any:
     """
     mask = (np.uint64(1) << half_bits) - np.uint64(1)
     left, right = index >> half_bits, index & mask
-    for i in range(_FEISTEL_ROUNDS):
+    for i in range(FEISTEL_ROUNDS):
         left, right = right, left ^ (mix(key, (right << np.uint64(3)) + np.uint64(i)) & mask)
     return (left << half_bits) | right
 

@@ -63,11 +63,12 @@ class CpuBackend(HostBackend):
         self._spread(draw, layout.n_features, layout.tail * _ITEM_WORK)
 
     def shuffle(self, n_rows: int, key: int) -> Array:
-        order = np.empty(n_rows, dtype=np.int64)
+        order, half_bits = np.empty(n_rows, dtype=np.int64), count_half_bits(n_rows)
+        rounds = preparing.tabulate_rounds(key, half_bits)
 
         def draw(start: int, stop: int) -> None:
             scratch = np.empty(2 * preparing.SHUFFLE_BLOCK, dtype=np.int64)
-            preparing.draw_order(order, n_rows, key, count_half_bits(n_rows), scratch, start, stop)
+            preparing.draw_order(order, n_rows, rounds, half_bits, scratch, start, stop)
 
         self._spread(draw, n_rows, _ROW_WORK)
         return order

@@ -10,12 +10,13 @@ from ffm_gpu.backends.cpu.intrinsics import prefetch
 from ffm_gpu.backends.cpu.native import Flags, Floats, Ints, Longs, Single, Unsigned, kernel
 from ffm_gpu.backends.cpu.views import ModelView, RowsView, get_record, get_span, prefetch_entries
 from ffm_gpu.backends.rows import PADDING
-from ffm_gpu.utils.hashing import mix, permute, uniform
+from ffm_gpu.utils.arrays import Array
+from ffm_gpu.utils.hashing import FEISTEL_ROUNDS, mix, uniform
 
 SHUFFLE_BLOCK = 1024
 _GATHER_AHEAD = 16  # rows
 
-for _function in (mix, permute, uniform):
+for _function in (mix, uniform):
     register_jitable(_function)
 
 
@@ -41,21 +42,20 @@ def draw_factors(
                 factors[index] = low + (high - low) * uniform(key, np.uint64(first + index))
 
 
+def tabulate_rounds(key: int, half_bits: int) -> Array:
+    """All that the rounds of `hashing.permute` can mix in, at `(right << 3) + round`."""
+    mixed = mix(np.uint64(key), np.arange(8 << half_bits, dtype=np.uint64))
+    return (mixed % np.uint64(1 << half_bits)).astype(np.int32)
+
+
 @kernel
 def draw_order(
-    order: Longs,
-    n_rows: int,
-    key: Unsigned,
-    half_bits: Unsigned,
-    scratch: Longs,
-    start: int,
-    stop: int,
+    order: Longs, n_rows: int, rounds: Ints, half_bits: int, scratch: Longs, start: int, stop: int
 ) -> None:
-    """Permute each place until it is below `n_rows`.
+    """Permute each place until it is below `n_rows`. Oracle: `ReferenceBackend.shuffle`.
 
-    One walk is a chain of multiplications that ends unpredictably. So the places of a block take
-    their steps together, in a loop that vectorises, and those that have arrived drop out.
-    `scratch` holds two blocks.
+    One walk is a chain of look-ups that ends unpredictably. So the places of a block take their
+    steps together, and those that have arrived drop out. `scratch` holds two blocks.
     """
     places, rows = scratch, scratch + SHUFFLE_BLOCK
     for block in range(start, stop, SHUFFLE_BLOCK):
@@ -63,11 +63,12 @@ def draw_order(
         for index in range(n_walking):
             places[index] = rows[index] = block + index
         while n_walking:
-            for index in range(n_walking):
-                rows[index] = permute(key, np.uint64(rows[index]), half_bits)
             n_outside = 0
             for index in range(n_walking):
-                place, row = places[index], rows[index]
+                left, right = rows[index] >> half_bits, rows[index] & ((1 << half_bits) - 1)
+                for turn in range(FEISTEL_ROUNDS):
+                    left, right = right, left ^ rounds[(right << 3) + turn]
+                place, row = places[index], (left << half_bits) | right
                 order[place], places[n_outside], rows[n_outside] = row, place, row
                 n_outside += row >= n_rows
             n_walking = n_outside
