@@ -92,7 +92,8 @@ class CopyFinder:
         self._hashes, self._apart = np.zeros(n_rows, dtype=np.int64), dict[int, Array]()
         if offset is not None:
             self._hashes += mix(np.uint64(0), (offset + 0.0).view(np.uint64)).view(np.int64)
-        self._labels, self._weights = labels, np.ones(n_rows) if weights is None else weights
+        self._labels = labels
+        self._weights = np.broadcast_to(1.0, n_rows) if weights is None else weights
         self._multipliers = _draw_multipliers(np.arange(n_columns))
         self._sample_rows = _draw_rows(n_rows)
         self._sample = np.zeros((n_columns, len(self._sample_rows)), dtype=np.uint64)

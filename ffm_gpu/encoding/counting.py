@@ -205,8 +205,8 @@ class Moments(NamedTuple):
     def including(self, numbers: Array) -> "Moments":
         if len(numbers) == 0:
             return self
-        largest = float(abs(numbers).max()) or 1.0  # Keeps the squares within float64.
-        scaled = numbers / largest
+        largest = float(max(numbers.max(), -numbers.min())) or 1.0
+        scaled = numbers if largest == 1 else numbers / largest  # Keeps the squares within float64.
         mean, std = largest * float(scaled.mean()), largest * float(scaled.std())
         n_numbers = self.n_numbers + len(numbers)
         old, new = self.n_numbers / n_numbers, len(numbers) / n_numbers

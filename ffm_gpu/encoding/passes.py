@@ -135,8 +135,8 @@ def _run_pass(
             finder.keeps_labels = block.has_class_numbers
         label_std = None
         if labels is not None:  # Scaled, so that their sums stay within float64.
-            label_unit = label_unit or float(abs(labels).max())
-            labels = labels / (label_unit or 1)
+            label_unit = label_unit or float(max(labels.max(), -labels.min()))
+            labels = labels if label_unit in (0, 1) else labels / label_unit
             moments = moments.including(labels)
             label_std = moments.std or 1.0
         field_fitter = FieldFitter(params, n_rows, label_std, expects_more) if is_last else None

@@ -80,7 +80,7 @@ class TrainingBlocks:
             else:
                 numbers = labels.read_for(self.classes, self.loss)
             if self.loss.is_classification:
-                self._label_total += (numbers * (1 if weights is None else weights)).sum()
+                self._label_total += (numbers if weights is None else numbers * weights).sum()
                 self._weight_total += len(numbers) if weights is None else weights.sum()
             has_several = finder.has_several if finder else len(self.classes or ()) > 2
             yield block._replace(labels=numbers, has_class_numbers=has_several)
