@@ -43,7 +43,8 @@ def _use_ids(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:
         rows = ffm_gpu.Files(folder / "rows")
         for n_factors in factor_counts:
             model = ffm_gpu.FFM.for_data(rows, n_factors=n_factors, device="cpu", n_jobs=1)
-            model.fit(rows, n_epochs=1).predict(rows)
+            model.fit(rows, n_epochs=1)
+            model.predict(rows)
     model.save(folder / "model")
     ffm_gpu.Scorer(folder / "model").predict([(0, feature, 1) for feature in range(_N_IDS)])
 

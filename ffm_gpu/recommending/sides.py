@@ -307,7 +307,7 @@ def grow_encoder(old: Encoder, table: Table, roles: Mapping[str, str]) -> tuple[
     if not old.columns:
         # Rows that are alike count once, so a value may well be frequent with a count of 1.
         return Encoder(roles, min_count=1, n_coarse_bins=0).fit(table), unmoved
-    encoder, _, change = growing.grow(old, [TableBlock(table)], Budget.of(), None, roles)
+    encoder, _, change = growing.grow(old, [TableBlock(table)], Budget.of(), roles=roles)
     return encoder, change.new_ids if change else unmoved
 
 
