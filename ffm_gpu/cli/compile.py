@@ -45,8 +45,6 @@ def _use_ids(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:
             model = ffm_gpu.FFM.for_data(rows, n_factors=n_factors, device="cpu", n_jobs=1)
             model.fit(rows, n_epochs=1)
             model.predict(rows)
-    model.save(folder / "model")
-    ffm_gpu.Scorer(folder / "model").predict([(0, feature, 1) for feature in range(_N_IDS)])
 
 
 def _use_table(ids: np.ndarray, labels: np.ndarray, folder: Path) -> None:

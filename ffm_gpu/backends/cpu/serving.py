@@ -27,9 +27,6 @@ from ffm_gpu.utils.threads import run_spans
 
 _ENTRIES_PER_THREAD = 1 << 15  # to pay for waking a thread
 _FEW_ENTRIES = 12  # More are quicker to pool than to pair.
-# Up to this many entries squared times factors, pooling would save a request a microsecond at most,
-# and would double the time that its kernel takes to compile.
-_SHORT_REQUEST = 1 << 14
 
 
 class ServedModel(NamedTuple):
@@ -123,8 +120,7 @@ class Server:
     def score(self, request: EncodedRow) -> float:
         """One row's score, before the model's `Scale`. It is NaN for an invalid id."""
         capacity, scratch = self._take_scratch(request.n_entries)
-        is_short = request.n_entries**2 * self._served.stride <= _SHORT_REQUEST
-        score = _score_request(None if is_short else QUAD, self._served, scratch, request)
+        score = _score_request(self._served, scratch, request)
         self._idle.append((capacity, scratch))
         return score
 
@@ -184,24 +180,18 @@ def _allocate_scratch(layout: Layout, has_halves: bool, n_entries: int) -> tuple
     return capacity, native.pack([scratch])
 
 
-@native.specialized
-def _score_request(
-    n_lanes: native.Constant, served: ServedModel, address: ScratchAddress, request: EncodedRow
-) -> float:
-    """The request's score; NaN if an id is negative, or out of range with no vocabulary.
-
-    If `n_lanes` is None, it is scored pair by pair, and no pooling is compiled.
-    """
+@kernel
+def _score_request(served: ServedModel, address: ScratchAddress, request: EncodedRow) -> float:
+    """The request's score; NaN if an id is negative, or out of range with no vocabulary."""
     scratch = address[0]
     n_known, norm2, oov_score = _take_request(served, scratch, request)
     if n_known < 0:
         return math.nan
     model, rows = _view_row(served, scratch, n_known)
-    if n_lanes is None:
-        score = oov_score + _score_few(model, rows, scratch.records)
-    else:
-        pooled = pool_sparse_row(model, rows, 0, n_known, scratch.groups, QUAD)
-        score = oov_score + score_row(model, rows, pooled, PrefetchList(scratch.records, 0), QUAD)
+    pooled = pool_sparse_row(model, rows, 0, n_known, scratch.groups, QUAD)
+    score = float(
+        score_row(model, rows, pooled, PrefetchList(scratch.records, 0), QUAD) + oov_score
+    )
     if served.normalizes_pairs_twice:
         linear = score_linear(model, rows, 0, n_known)
         score = linear + (score - linear) * _find_scale(norm2) ** 2
