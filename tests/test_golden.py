@@ -1,4 +1,4 @@
-"""Each kind of model that release 0.3.0 saved or pickled opens whole."""
+"""Each kind of model that releases 0.3.0 and 0.4.0 saved or pickled opens whole."""
 
 import gzip
 import json
@@ -21,9 +21,8 @@ def read(request):
         if request.param == "file":
             model = load(GOLDEN / f"{name}.safetensors", "cpu")
         else:
-            model = pickle.loads(gzip.decompress((GOLDEN / "pickles_0_3.pkl.gz").read_bytes()))[
-                name
-            ]
+            pickles = GOLDEN / f"pickles_0_{name[-1]}.pkl.gz"
+            model = pickle.loads(gzip.decompress(pickles.read_bytes()))[name]
         return model, json.loads((GOLDEN / f"{name}.json").read_text())
 
     return read_model
@@ -73,3 +72,27 @@ def test_a_recommender_recommends_as_recorded(read):
         top = source.recommend(recorded["users"], top_k=3, context=recorded["context"])
         assert top.items.tolist() == recorded["items"]
         assert_allclose(top.scores, recorded["scores"], rtol=1e-5)
+
+
+def test_an_estimator_of_a_log_in_time_keeps_its_order_and_its_readings(read):
+    model, recorded = read("estimator_4")
+    table = recorded["table"]
+    assert_allclose(model.predict_proba(table)[:, 1], recorded["predictions"], rtol=1e-5)
+    assert model.training_info_["validated_on"] == recorded["validated_on"]
+    assert {"1.1", "1.10", "NA"} <= set(model.values("version")["value"].to_pylist())
+
+
+def assert_answers_a_history(source, recorded):
+    top = source.recommend(recorded["users"], top_k=3, history=recorded["history"])
+    assert top.items.tolist() == recorded["items"]
+    assert_allclose(top.scores, recorded["scores"], rtol=1e-4)
+
+
+def test_a_recommender_answers_a_history_as_recorded(read):
+    assert_answers_a_history(*read("recommender_4"))
+
+
+def test_a_recommenders_export_finds_its_users_by_their_hashes():
+    path = GOLDEN / "recommender_export_4.safetensors"
+    recorded = json.loads(path.with_suffix(".json").read_text())
+    assert_answers_a_history(Scorer(path, verify=True), recorded)

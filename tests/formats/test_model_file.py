@@ -88,7 +88,7 @@ def documented():
 
 @pytest.mark.parametrize(
     "name",
-    ["format_1", "format_3", "estimator_1", "estimator_2", "estimator_3", "export_1", "export_3"],
+    ["format_1", "format_3", "export_1", "export_3", *(f"estimator_{n}" for n in (1, 2, 3, 4))],
 )
 def test_the_documented_scorer_is_right(documented, name):
     expected = json.loads((GOLDEN / f"{name}.json").read_text())

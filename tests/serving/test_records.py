@@ -178,7 +178,7 @@ def test_a_record_scores_as_in_a_regressor_of_unnamed_columns(path):
     assert_allclose(found, model.predict(table[:5]), rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["estimator_1", "estimator_2", "estimator_3"])
+@pytest.mark.parametrize("name", ["estimator_1", "estimator_2", "estimator_3", "estimator_4"])
 def test_the_golden_estimator_is_served(name):
     expected = json.loads((GOLDEN / f"{name}.json").read_text())
     scorer = Scorer(GOLDEN / f"{name}.safetensors", verify=True)

@@ -240,7 +240,7 @@ def test_diverged_weights_are_never_saved():
     assert_same_weights(load("run", "cpu").get_weights(), model.get_weights())
 
 
-@pytest.mark.parametrize("name", ["checkpoint_2", "checkpoint_3"])
+@pytest.mark.parametrize("name", ["checkpoint_2", "checkpoint_3", "checkpoint_4"])
 def test_a_checkpoint_of_a_release_opens_and_resumes_with_its_settings(name):
     data, path = read_libffm(GOLDEN / "peers" / "train.ffm"), GOLDEN / f"{name}.safetensors"
     recorded = json.loads(path.with_suffix(".json").read_text())
