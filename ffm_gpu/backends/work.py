@@ -9,8 +9,8 @@ from ffm_gpu.backends.base import Layout
 CORE_WORK_PER_SECOND = 4e9
 """About what one core does on the workloads of bench/results/cpu.json."""
 
-# An H100 (bench/results/gpu.json) trains each workload 104 to 188 times as fast as that core.
-_GPU_SPEED = 100.0
+# An H100 (bench/results/gpu.json) trains each workload 94 to 161 times as fast as that core.
+_GPU_SPEED = 90.0
 
 # What a GPU costs beside its work. These are estimates. The start covers importing CuPy, making a
 # context and compiling CuPy's own kernels. Each shape of model compiles two files of ours.
