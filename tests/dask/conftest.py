@@ -1,3 +1,6 @@
+import gc
+from importlib import import_module
+
 import pytest
 from distributed import Client
 
@@ -9,6 +12,14 @@ from ffm_gpu.losses import SQUARED
 from ffm_gpu.optimizers import OPTIMIZERS
 from tests.backends.cases import Problem
 from tests.dask.helpers import list_leftovers, start_cluster, wait_until
+
+
+def _freeze_modules():
+    """Keep a worker's modules out of the full collection that follows each of its shards."""
+    import_module("dask.dataframe")
+    import_module("ffm_gpu.dask")
+    FFM(1, 1, device="cpu")  # Numba imports most of its own at the first call.
+    gc.freeze()
 
 
 @pytest.fixture(scope="package")
@@ -24,6 +35,8 @@ def cluster():
     train_unfused(backend, shard, rows, targets, backend.shuffle(1, 0), rule)
     FFM(1, 1, device="cpu")
     with start_cluster(3) as cluster:
+        with Client(cluster, set_as_default=False) as client:
+            client.run(_freeze_modules)
         yield cluster
 
 
