@@ -13,9 +13,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# The files of one package then follow each other, and so share its fixtures, such as a cluster.
+BY_FILE_IN_ORDER = ["--dist", "loadfile", "--no-loadscope-reorder"]
 COMMANDS = {
     "demo": ["ffm_gpu", "demo"],
-    "test": ["pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"],
+    "test": ["pytest", "-n", "auto", "--maxprocesses", "8", *BY_FILE_IN_ORDER],
 }
 OLDEST_FOR_CUDA_13 = 75  # the compute capability; CUDA 12's compiler also takes older cards
 MAJOR_CAPABILITY, MINOR_CAPABILITY = 75, 76  # in the driver's CUdevice_attribute
